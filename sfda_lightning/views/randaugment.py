@@ -1,0 +1,92 @@
+"""torchvision's RandAugment, with the operations and their signs drawn for each image of a uint8 batch."""
+
+import math
+from collections.abc import Callable
+from functools import lru_cache, partial
+
+import torch
+from torch import Tensor
+from torchvision.transforms.v2 import functional as tv
+
+from sfda_lightning.views.transfer import apply_to_, send
+
+MAX_MAGNITUDE = 30
+
+# An operation takes images and a level: the magnitude over MAX_MAGNITUDE, negated half of the time if it is signed.
+Operation = Callable[[Tensor, float], Tensor]
+
+
+def moves_pixels(warp: Operation) -> Operation:
+    """Run a nearest-neighbour warp once, on the pixels' own numbers, and from then on only look pixels up."""
+
+    @lru_cache(maxsize=16)
+    def lookup(side: int, level: float) -> tuple[Tensor, Tensor]:
+        numbers = torch.arange(1, side * side + 1, dtype=torch.float32).view(1, side, side)
+        sources = warp(numbers, level).long().view(-1, 1)
+        return ((sources - 1).clamp(min=0) * 3 + torch.arange(3)).flatten(), (sources > 0).expand(-1, 3).flatten()
+
+    def operation(images: Tensor, level: float) -> Tensor:
+        count, channels, side, _ = images.shape
+        sources, inside = (send(values, images.device) for values in lookup(side, level))
+        moved = images.permute(0, 2, 3, 1).flatten(1).gather(1, sources.expand(count, -1)).mul_(inside)
+        return moved.view(count, side, side, channels).permute(0, 3, 1, 2)
+
+    return operation
+
+
+def shear(images: Tensor, x: float, y: float) -> Tensor:
+    angles = [math.degrees(math.atan(0.3 * level)) for level in (x, y)]
+    return tv.affine(images, angle=0, translate=[0, 0], scale=1, shear=angles, center=[0, 0])
+
+
+def translate(images: Tensor, x: float, y: float) -> Tensor:
+    pixels = [int(150 / 331 * images.shape[-1] * level) for level in (x, y)]
+    return tv.affine(images, angle=0, translate=pixels, scale=1, shear=[0, 0])
+
+
+def sharpness(images: Tensor, level: float) -> Tensor:
+    # torchvision's builds its kernel on the device, which waits for it.
+    values = images.float()
+    rows = values[:, :, :-2] + values[:, :, 1:-1] + values[:, :, 2:]
+    inner = values[:, :, 1:-1, 1:-1]
+    blurred = (rows[..., :-2] + rows[..., 1:-1]).add_(rows[..., 2:]).add_(inner, alpha=4).div_(13).round_()
+    inner.lerp_(blurred, -0.9 * level)
+    return values.clamp_(0, 255).to(torch.uint8)
+
+
+SIGNED: dict[str, Operation] = {
+    "ShearX": moves_pixels(lambda images, level: shear(images, level, 0)),
+    "ShearY": moves_pixels(lambda images, level: shear(images, 0, level)),
+    "TranslateX": moves_pixels(lambda images, level: translate(images, level, 0)),
+    "TranslateY": moves_pixels(lambda images, level: translate(images, 0, level)),
+    "Rotate": moves_pixels(lambda images, level: tv.rotate(images, 30 * level)),
+    "Brightness": lambda images, level: tv.adjust_brightness(images, 1 + 0.9 * level),
+    "Color": lambda images, level: tv.adjust_saturation(images, 1 + 0.9 * level),
+    "Contrast": lambda images, level: tv.adjust_contrast(images, 1 + 0.9 * level),
+    "Sharpness": sharpness,
+}
+UNSIGNED: dict[str, Operation] = {
+    "Identity": lambda images, _: images,
+    "Posterize": lambda images, level: tv.posterize(images, 8 - round(4 * level)),
+    "Solarize": lambda images, level: tv.solarize(images, 255 * (1 - level)),
+    "AutoContrast": lambda images, _: tv.autocontrast(images),
+    "Equalize": lambda images, _: tv.equalize(images),
+}
+OPERATIONS = SIGNED | UNSIGNED
+
+
+def rand_augment_(images: Tensor, operations: int, magnitude: int) -> None:
+    """Apply `operations` random operations to each image, in place."""
+    level = magnitude / MAX_MAGNITUDE
+    for _ in range(operations):
+        drawn = torch.randint(len(OPERATIONS), (len(images),))
+        negated = torch.rand(len(images)) < 0.5
+        for number, (name, operation) in enumerate(OPERATIONS.items()):
+            chosen = drawn == number
+            groups = [(chosen & ~negated, level), (chosen & negated, -level)] if name in SIGNED else [(chosen, level)]
+            for group, signed in groups:
+                apply_to_(images, group, partial(_at_level, operation, signed))
+
+
+def _at_level(operation: Operation, level: float, images: Tensor) -> Tensor:
+    return operation(images, level)
