@@ -1,0 +1,97 @@
+"""The model file: one safetensors file whose metadata holds a JSON description."""
+
+import json
+import os
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor, nn
+
+from sfda_lightning.files import atomic
+from sfda_lightning.models.architecture import Architecture
+from sfda_lightning.models.preprocessing import Preprocessing
+
+FORMAT_VERSION = 1
+METADATA_KEY = "sfda_lightning"
+
+
+@dataclass(frozen=True)
+class Description:
+    """Everything about a classifier but its weights."""
+
+    architecture: Architecture
+    classes: list[str]
+    preprocessing: Preprocessing
+    weights_tag: str | None
+
+    def to_json(self) -> str:
+        return json.dumps({"format_version": FORMAT_VERSION, **asdict(self)})
+
+    @classmethod
+    def from_json(cls, text: str) -> "Description":
+        try:
+            fields = json.loads(text)
+            if fields["format_version"] > FORMAT_VERSION:
+                raise ValueError(
+                    f"The model has format version {fields['format_version']}, and this sfda_lightning reads up to "
+                    f"version {FORMAT_VERSION}. Upgrade sfda_lightning."
+                )
+            return cls(
+                Architecture(**fields["architecture"]),
+                class_names(fields["classes"]),
+                Preprocessing(**fields["preprocessing"]),
+                fields["weights_tag"],
+            )
+        except (json.JSONDecodeError, KeyError, TypeError) as error:
+            raise ValueError(f"The model's description is damaged ({error!r}). Save the model again.") from error
+
+
+def class_names(classes: Iterable[str]) -> list[str]:
+    """The names as a plain list, checked: at least two, none empty, none twice."""
+    if isinstance(classes, str | Mapping | set | frozenset) or not isinstance(classes, Iterable):
+        raise TypeError(f"classes must be a list of names in the order of the logits, not {classes!r}.")
+    names = list(classes)
+    if bad := [name for name in names if not isinstance(name, str) or not name.strip()]:
+        raise ValueError(f"Every class needs a name that is a non-empty string, but got {bad[0]!r}.")
+    if repeated := [name for name, count in Counter(names).items() if count > 1]:
+        raise ValueError(f"Class names must differ, since labels are matched by name. Rename the repeated {repeated}.")
+    if len(names) < 2:
+        raise ValueError(f"A classifier needs at least two classes, but got {names}.")
+    return [str(name) for name in names]
+
+
+def write(path: str | os.PathLike[str], description: str, weights: Mapping[str, Tensor]) -> None:
+    # safetensors takes neither channels-last nor tied tensors, hence the copies.
+    tensors = {key: value.to("cpu", copy=True).contiguous() for key, value in weights.items()}
+    with atomic(path) as temporary:
+        save_file(tensors, temporary, metadata={METADATA_KEY: description})
+
+
+def read(path: str | os.PathLike[str]) -> tuple[str, dict[str, Tensor]]:
+    """The file's description and weights."""
+    if not Path(path).is_file():
+        raise FileNotFoundError(f"There is no model file at {path}. Give the path of a file from Classifier.save.")
+    advice = "For a model from elsewhere, load it with its own library and pass it to Classifier.wrap."
+    try:
+        with safe_open(path, framework="pt") as file:
+            description = (file.metadata() or {}).get(METADATA_KEY)
+            if description is None:
+                raise ValueError(f"{path} was not written by Classifier.save: it has no description. {advice}")
+            return description, {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
+    except SafetensorError as error:
+        raise ValueError(
+            f"{path} is cut short or is not a safetensors file ({error}). Copy or save it again. {advice}"
+        ) from error
+
+
+def fill(module: nn.Module, weights: Mapping[str, torch.Tensor], source: str | os.PathLike[str]) -> None:
+    """Load every weight, or say which do not fit."""
+    try:
+        module.load_state_dict(weights)
+    except RuntimeError as error:
+        raise ValueError(f"The weights in {source} do not fit the network. {str(error)[:600]}") from error
