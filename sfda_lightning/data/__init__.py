@@ -1,0 +1,19 @@
+"""DataModules: each holds one domain's images, and takes size and class order from the model that it is given to."""
+
+from sfda_lightning.data.base import DomainDataModule
+from sfda_lightning.data.batch import UNLABELLED, Batch
+from sfda_lightning.data.benchmarks.office31 import Office31DataModule
+from sfda_lightning.data.dataset import DatasetDataModule
+from sfda_lightning.data.decoding import UnreadableImageError, read_image
+from sfda_lightning.data.folder import ImageFolderDataModule
+
+__all__ = [
+    "UNLABELLED",
+    "Batch",
+    "DatasetDataModule",
+    "DomainDataModule",
+    "ImageFolderDataModule",
+    "Office31DataModule",
+    "UnreadableImageError",
+    "read_image",
+]

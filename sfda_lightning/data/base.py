@@ -1,0 +1,270 @@
+"""What every DataModule shares: splits, labels by name, the cache and the loaders."""
+
+import hashlib
+import os
+from collections.abc import Hashable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from lightning import LightningDataModule, Trainer
+from torch import Tensor
+from torch.utils.data import DataLoader
+
+from sfda_lightning.data.batch import UNLABELLED, Batch
+from sfda_lightning.data.cache import ImageCache, Reader
+from sfda_lightning.data.decoding import read_image
+from sfda_lightning.data.loaders import TrainingLoader, ordered_loader
+from sfda_lightning.data.names import examples, match_names
+
+CACHE_GB = 40.0
+MAX_THREADS = 8
+
+
+class Entry(NamedTuple):
+    """One image of a domain."""
+
+    path: str  # as people see it
+    label: str | int | None  # a name, or a position in the model's classes
+    source: str | int  # what the reader takes
+    identity: str  # tells images apart without regard to label or location
+    version: Hashable  # changes whenever the pixels may have
+    test_only: bool = False
+
+
+class Domain(NamedTuple):
+    """A domain's images, and which rows of them train and which score."""
+
+    entries: list[Entry]
+    training: np.ndarray
+    scoring: np.ndarray
+
+
+class LabelledImages:
+    """Some rows of a cache, numbered from 0. `images[[0, 5]]` is a `Batch`, and `images.labels` has every label."""
+
+    def __init__(self, cache: ImageCache, rows: np.ndarray, labels: np.ndarray) -> None:
+        self._cache, self._rows, self._labels = cache, rows, labels[rows]
+
+    @property
+    def labels(self) -> Tensor:
+        return torch.tensor(self._labels)
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __getitem__(self, indices: list[int], /) -> Batch:
+        at = np.array(indices, np.int64)
+        return Batch(self._cache[self._rows[at].tolist()], torch.from_numpy(at), torch.from_numpy(self._labels[at]))
+
+
+class DomainDataModule(LightningDataModule):
+    """One domain's images, at the size and in the class order of the model that they are given to.
+
+    A subclass writes `list_images`.
+
+    Args:
+        classes: Keep only the images of these classes.
+        holdout: The share of the images that is kept out of training, to validate, test and predict on.
+        batch_size: The global batch, which is split over the devices.
+        num_workers: Loader processes for each device.
+        cache_gb: The most disk space that decoded images take. The rest are decoded at each use.
+    """
+
+    label_advice = ""  # a subclass's own way out of a label that the model lacks
+
+    def __init__(
+        self,
+        classes: list[str] | None = None,
+        holdout: float = 0.0,
+        batch_size: int = 64,
+        num_workers: int = 0,
+        cache_gb: float = CACHE_GB,
+    ) -> None:
+        super().__init__()
+        if not 0 <= holdout < 1:
+            raise ValueError(f"holdout={holdout} must be a share of the images, from 0 up to but not including 1.")
+        if batch_size < 1 or num_workers < 0 or cache_gb < 0:
+            raise ValueError(f"{batch_size=} must be 1 or more, and {num_workers=} and {cache_gb=} 0 or more.")
+        self.chosen_classes = class_names(classes)
+        self.holdout, self.batch_size, self.num_workers, self.cache_gb = holdout, batch_size, num_workers, cache_gb
+        self._listed: Domain | None = None
+        self._labels = np.empty(0, np.int64)
+        self._cache: ImageCache | None = None
+        self._cache_key: object = None
+
+    def list_images(self) -> list[Entry]:
+        """Every image, in an order that does not depend on labels. Raises if some are missing."""
+        raise NotImplementedError
+
+    def reader(self) -> tuple[Reader, int]:
+        """A picklable function from an entry's source to its pixels, and how many threads may call it at once."""
+        return read_image, min(os.cpu_count() or 1, MAX_THREADS)
+
+    @property
+    def classes(self) -> list[str]:
+        """The names of the classes here. Needs no Trainer."""
+        return list(self.chosen_classes or sorted(_names(self._domain.entries)))
+
+    @property
+    def num_images(self) -> int:
+        """The number of training images."""
+        return len(self._domain.training)
+
+    @property
+    def has_unlabelled(self) -> bool:
+        """Whether some training image has no label."""
+        return any(entry.label is None for entry in self._entries(self._domain.training))
+
+    @property
+    def validates_on_training_images(self) -> bool:
+        """Whether validation passes over the training images, in the order of `target_dataloader`."""
+        return self._domain.scoring is self._domain.training and self._can_score
+
+    @property
+    def paths(self) -> list[str]:
+        """The scoring images' paths below the root, in the order of prediction."""
+        return [entry.path for entry in self._entries(self._domain.scoring)]
+
+    @property
+    def files(self) -> list[Path]:
+        """The files behind `paths`. Empty where the images are not files."""
+        return [Path(entry.source) for entry in self._entries(self._domain.scoring) if isinstance(entry.source, str)]
+
+    @property
+    def fingerprint(self) -> str:
+        """A hash of the training images' file names and sizes, in order. Folders are left out: they are labels."""
+        identities = [entry.identity for entry in self._entries(self._domain.training)]
+        return hashlib.sha256(os.fsencode("\n".join(identities))).hexdigest()
+
+    @property
+    def scoring_images(self) -> LabelledImages:
+        """The images behind `predict_dataloader`. One rank alone may read them."""
+        return LabelledImages(self._bound_cache, self._domain.scoring, self._labels)
+
+    def setup(self, stage: str) -> None:
+        if self.trainer is None:
+            self._listed = self._split()
+            return
+        module: Any = self.trainer.lightning_module
+        self.bind(module.model, module.setting)
+        # The ranks decode together, so if one of them must start afresh, all do.
+        if self.trainer.strategy.reduce_boolean_decision(not self._bound_cache.checked.any(), all=False):
+            self._cache = self._empty_cache(module.model)
+
+    def bind(self, model: Any, setting: str = "closed") -> None:
+        """List the images afresh and take classes and preprocessing from `model`. A Trainer does this in `setup`."""
+        self._listed = self._split()
+        self._labels = self._numbered_labels(model.classes, setting)
+        key = (model.preprocessing, [(entry.source, entry.version) for entry in self._listed.entries])
+        if key != self._cache_key:
+            self._cache, self._cache_key = self._empty_cache(model), key
+
+    def train_dataloader(self) -> TrainingLoader:
+        # The scoring images too, so that one error names every unreadable file before training starts.
+        self._decoded(np.arange(len(self._domain.entries)))
+        return TrainingLoader(self._decoded(self._domain.training), self.batch_size, self.num_workers, self._trainer)
+
+    def target_dataloader(self) -> DataLoader:
+        """One ordered pass over all the training images."""
+        return self._ordered_loader(self._domain.training)
+
+    def val_dataloader(self) -> DataLoader | list[DataLoader]:
+        return self._ordered_loader(self._domain.scoring) if self._can_score else []
+
+    def test_dataloader(self) -> DataLoader:
+        return self._ordered_loader(self._domain.scoring)
+
+    def predict_dataloader(self) -> DataLoader:
+        return self._ordered_loader(self._domain.scoring)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"trainer": None}  # it holds running loaders, and attaches itself for every run
+
+    @property
+    def _trainer(self) -> Trainer:
+        if self.trainer is None:
+            raise RuntimeError("Loaders need a Trainer. Without one, call bind(model) and read scoring_images.")
+        return self.trainer
+
+    @property
+    def _bound_cache(self) -> ImageCache:
+        if self._cache is None:
+            raise RuntimeError("Images are read at a model's size. Pass the data to a Trainer, or call bind(model).")
+        return self._cache
+
+    @property
+    def _domain(self) -> Domain:
+        if self._listed is None:
+            self._listed = self._split()
+        return self._listed
+
+    @property
+    def _can_score(self) -> bool:
+        return any(entry.label is not None for entry in self._entries(self._domain.scoring))
+
+    def _entries(self, rows: np.ndarray) -> list[Entry]:
+        entries = self._domain.entries
+        return [entries[row] for row in rows.tolist()]
+
+    def _empty_cache(self, model: Any) -> ImageCache:
+        sources = [entry.source for entry in self._domain.entries]
+        return ImageCache(sources, self.reader()[0], model.preprocessing, self.cache_gb * 1e9)
+
+    def _decoded(self, rows: np.ndarray) -> LabelledImages:
+        self._bound_cache.fill(rows, self._trainer, threads=self.reader()[1])
+        return LabelledImages(self._bound_cache, rows, self._labels)
+
+    def _ordered_loader(self, rows: np.ndarray) -> DataLoader:
+        return ordered_loader(self._decoded(rows), self.batch_size, self.num_workers, self._trainer)
+
+    def _split(self) -> Domain:
+        entries = self._of_chosen_classes(self.list_images())
+        if self.holdout:  # it replaces a test list, which then stays unseen
+            entries = [entry for entry in entries if not entry.test_only]
+            held_out = max(round(self.holdout * len(entries)), 1)
+            # RandomState's stream is the same in every version of NumPy.
+            scoring = np.random.RandomState(0).permutation(len(entries)) < held_out
+        else:
+            scoring = np.array([entry.test_only for entry in entries], bool)
+        training = np.flatnonzero(~scoring)
+        return Domain(entries, training, np.flatnonzero(scoring) if scoring.any() else training)
+
+    def _of_chosen_classes(self, entries: list[Entry]) -> list[Entry]:
+        if self.chosen_classes is None:
+            return entries
+        found = sorted(_names(entries))
+        kept = match_names(found, self.chosen_classes)
+        if absent := [name for at, name in enumerate(self.chosen_classes) if at not in kept.values()]:
+            raise ValueError(
+                f"classes= names {examples(absent)}, but no image has that label. "
+                f"The labels here are: {examples(found, 20) or 'none'}."
+            )
+        return [entry for entry in entries if entry.label in kept]
+
+    def _numbered_labels(self, classes: Sequence[str], setting: str) -> np.ndarray:
+        entries = self._domain.entries
+        numbers: dict[Any, int] = {None: UNLABELLED, **match_names(_names(entries), classes)}
+        numbers |= {number: number for number in range(len(classes))}
+        unknown = sorted({entry.label for entry in entries} - numbers.keys(), key=str)
+        if unknown and setting != "open":
+            raise ValueError(
+                f"The model has no class for the label(s) {examples(unknown, 10)}. Its {len(classes)} classes are "
+                f"{examples(classes, 10)}. Rename or leave out those labels, or pass setting='open' to the method to "
+                f"treat their images as unknown.{self.label_advice}"
+            )
+        return np.array([numbers.get(entry.label, len(classes)) for entry in entries], np.int64)
+
+
+def class_names(classes: Sequence[str] | None) -> list[str] | None:
+    """A checked copy of a `classes` argument."""
+    if classes is None:
+        return None
+    if isinstance(classes, str) or not len(classes) or len(set(classes)) < len(classes):
+        raise ValueError(f"classes must be a list of distinct names, but is {classes!r}.")
+    return [str(name) for name in classes]
+
+
+def _names(entries: list[Entry]) -> set[str]:
+    return {entry.label for entry in entries if isinstance(entry.label, str)}

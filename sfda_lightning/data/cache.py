@@ -1,0 +1,120 @@
+"""Decoded images, shared by the workers and ranks of one machine."""
+
+import os
+import shutil
+import socket
+import tempfile
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from multiprocessing import context, reduction
+from typing import Any
+
+import numpy as np
+import torch
+from lightning import Trainer
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from sfda_lightning.data.decoding import UnreadableImageError
+from sfda_lightning.models.preprocessing import Preprocessing
+
+Reader = Callable[[Any, Preprocessing], Tensor]
+
+
+class ImageCache:
+    """Row n holds `read(sources[n], preprocessing)`. A row that is not stored is decoded whenever it is asked for.
+
+    The rows live in a temporary file that loses its name before a pixel is written, so nothing outlives the processes.
+    The system keeps as much of it in memory as fits. It is not memory-mapped, so a full disk is an error we can catch.
+    """
+
+    def __init__(self, sources: Sequence[Any], read: Reader, preprocessing: Preprocessing, budget: float) -> None:
+        self.sources, self.read, self.preprocessing, self.budget = sources, read, preprocessing, budget
+        self.row_bytes = 3 * preprocessing.resize**2
+        self.checked = np.zeros(len(sources), bool)
+        self.stored = np.zeros(len(sources), bool)
+        self._descriptor = -1
+        self._capacity = 0
+
+    def __getitem__(self, rows: Sequence[int]) -> Tensor:
+        side = self.preprocessing.resize
+        images = np.empty((len(rows), side, side, 3), np.uint8)
+        for image, row in zip(images, rows, strict=True):
+            if self.stored[row]:
+                os.preadv(self._descriptor, [image.data], row * self.row_bytes)
+            else:
+                image[:] = self._decode(row)
+        return torch.from_numpy(images).permute(0, 3, 1, 2)
+
+    def fill(self, rows: np.ndarray, trainer: Trainer, threads: int) -> None:
+        """Decode the rows that are new. Every rank calls this, and every rank raises if one image is unreadable."""
+        rows = rows[~self.checked[rows]]
+        if not len(rows):
+            return
+        machine = (socket.gethostname(), trainer.node_rank)
+        neighbours = [rank for rank, other in enumerate(_gather(machine, trainer)) if other == machine]
+        if self._descriptor < 0 and self.budget and os.name == "posix":
+            self._open(trainer, owner=neighbours[0])
+
+        share = rows[neighbours.index(trainer.global_rank) :: len(neighbours)]
+        silent = trainer.progress_bar_callback is None or not trainer.is_global_zero
+        pool = ThreadPoolExecutor(threads)
+        try:
+            outcomes = (pool.map if threads > 1 else map)(self._store, share.tolist())
+            bar = tqdm(outcomes, "Decoding", len(share), leave=False, unit="image", disable=silent)
+            problems = [problem for problem in bar if problem]
+        finally:
+            pool.shutdown(cancel_futures=True)  # so that Ctrl-C does not wait for the rest
+
+        reports = _gather((problems, share[self.stored[share]]), trainer)
+        if problems := sorted({problem for found, _ in reports for problem in found}):
+            raise UnreadableImageError(
+                f"{len(problems)} image(s) cannot be read. Replace or remove them:\n  " + "\n  ".join(problems)
+            )
+        for rank in neighbours:
+            self.stored[reports[rank][1]] = True
+        self.checked[rows] = True
+
+    def _open(self, trainer: Trainer, owner: int) -> None:
+        with tempfile.NamedTemporaryFile(prefix="sfda-lightning-") as file:
+            room = min(self.budget, shutil.disk_usage(file.name).free / 2)
+            name, self._capacity = _gather((file.name, int(room // self.row_bytes)), trainer)[owner]
+            self._descriptor = os.open(name, os.O_RDWR)
+            trainer.strategy.barrier()
+
+    def _decode(self, row: int) -> np.ndarray:
+        return self.read(self.sources[row], self.preprocessing).permute(1, 2, 0).numpy()
+
+    def _store(self, row: int) -> str | None:
+        try:
+            pixels = self._decode(row)
+        except UnreadableImageError as error:
+            return str(error)
+        if row < self._capacity:
+            try:
+                written = os.pwrite(self._descriptor, pixels.tobytes(), row * self.row_bytes)
+            except OSError:  # something else has filled the disk
+                written = 0
+            self.stored[row] = written == self.row_bytes
+        return None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A process that is being started inherits the open file. Any other copy starts empty."""
+        arguments = (self.sources, self.read, self.preprocessing, self.budget)
+        if self._descriptor < 0 or context.get_spawning_popen() is None:
+            return ImageCache, arguments
+        return ImageCache, arguments, (reduction.DupFd(self._descriptor), self.stored)
+
+    def __setstate__(self, state: tuple[Any, np.ndarray]) -> None:
+        self._descriptor, self.stored = state[0].detach(), state[1]
+
+    def __del__(self, close: Callable[[int], None] = os.close) -> None:  # `os` may be gone when Python exits
+        if self._descriptor >= 0:
+            close(self._descriptor)
+
+
+def _gather(value: Any, trainer: Trainer) -> list[Any]:
+    values = [value] * trainer.world_size
+    if trainer.world_size > 1:
+        torch.distributed.all_gather_object(values, value)
+    return values

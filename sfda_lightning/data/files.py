@@ -1,0 +1,78 @@
+"""Finding image files."""
+
+import os
+import warnings
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from sfda_lightning.data.base import Entry
+from sfda_lightning.data.decoding import REFUSED_SUFFIXES, SUFFIXES
+from sfda_lightning.data.names import examples
+
+IMAGE_SUFFIXES = tuple(SUFFIXES | REFUSED_SUFFIXES)
+JUNK = frozenset({"__macosx", "__pycache__", "@eadir", "$recycle.bin", "thumbs.db", "desktop.ini"})
+SIDECAR_SUFFIXES = (".aae", ".csv", ".html", ".json", ".md", ".txt", ".xml", ".xmp", ".yaml", ".yml")
+
+
+def is_junk(name: str) -> bool:
+    """Whether a file or folder is hidden, or was left by an operating system or a tool."""
+    return name.startswith(".") or name.lower() in JUNK
+
+
+def folder_entries(root: Path, folder: Path, labels: bool = True) -> list[Entry]:
+    """The images at any depth in `folder`, each labelled by its top-level folder, with paths relative to `root`."""
+    if not folder.is_dir():
+        raise FileNotFoundError(f"{folder} is not a folder. Pass the folder that holds the images.")
+    images: list[str] = []
+    others: list[str] = []
+    for path in _walk(str(folder), "", ()):
+        if path.lower().endswith(IMAGE_SUFFIXES):
+            images.append(path)
+        elif not path.lower().endswith(SIDECAR_SUFFIXES):
+            others.append(path)
+    if not images:
+        raise FileNotFoundError(
+            f"{folder} holds no images{f', only {examples(sorted(others))}' if others else ''}. "
+            "Put .jpg, .png or other image files in it, directly or in one folder for each class."
+        )
+    if others:
+        warnings.warn(f"Skipped file(s) in {folder} with no image suffix: {examples(sorted(others))}", stacklevel=2)
+    prefix = "".join(f"{part}/" for part in folder.relative_to(root).parts)
+    labelled = ((prefix + path, path.partition("/")[0] if labels and "/" in path else None) for path in images)
+    # By file name first, so that moving an image to another class folder leaves the order as it was.
+    return sorted(file_entries(root, labelled), key=lambda entry: (entry.identity, entry.path))
+
+
+def file_entries(root: Path, labelled_paths: Iterable[tuple[str, str | None]]) -> list[Entry]:
+    """An entry for each path below `root`. One error reports all that are missing."""
+    entries, missing = [], []
+    base = str(root.absolute())
+    for path, label in labelled_paths:
+        file = os.path.join(base, path)  # noqa: PTH118 (pathlib takes three times as long)
+        try:
+            status = os.stat(file)  # noqa: PTH116
+        except (FileNotFoundError, NotADirectoryError):
+            missing.append(path)
+            continue
+        identity = f"{path.rpartition('/')[2]} {status.st_size}"
+        entries.append(Entry(path, label, file, identity, (status.st_size, status.st_mtime_ns, status.st_ctime_ns)))
+    if missing:
+        raise FileNotFoundError(
+            f"{len(missing):,} of {len(missing) + len(entries):,} images are missing from {root}: {examples(missing)}. "
+            "Check that this is the right folder, and that it is complete."
+        )
+    return entries
+
+
+def _walk(folder: str, prefix: str, ancestors: tuple[str, ...]) -> Iterator[str]:
+    real = os.path.realpath(folder)
+    if real in ancestors:  # a link that loops
+        return
+    with os.scandir(folder) as children:
+        for child in children:
+            if is_junk(child.name):
+                continue
+            if child.is_dir():
+                yield from _walk(child.path, f"{prefix}{child.name}/", (*ancestors, real))
+            else:
+                yield prefix + child.name
