@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding_bag
 
-from sfda_lightning.views.transfer import apply_to_, send
+from sfda_lightning.views.transfer import apply_drawn, send
 
 MAX_RATIO = 4 / 3
 ATTEMPTS = 10
@@ -23,9 +23,9 @@ def random_crop(images: Tensor, size: int) -> Tensor:
     return runs.index_select(0, starts).view(count, size, size, channels).permute(0, 3, 1, 2)
 
 
-def random_flip_(images: Tensor) -> None:
-    """Mirror each image in place, with probability one half."""
-    apply_to_(images, torch.rand(len(images)) < 0.5, lambda chosen: chosen.flip(3))
+def random_flip(images: Tensor) -> Tensor:
+    """Mirror each image with probability one half."""
+    return apply_drawn([lambda kept: kept, lambda mirrored: mirrored.flip(3)], torch.randint(2, (len(images),)), images)
 
 
 def random_boxes(count: int, side: int, min_area: float) -> tuple[Tensor, Tensor]:
@@ -43,11 +43,11 @@ def random_boxes(count: int, side: int, min_area: float) -> tuple[Tensor, Tensor
 def resized_crop(images: Tensor, corners: Tensor, extents: Tensor, size: int) -> Tensor:
     """Each image's own box, resized to size x size with an antialiased bilinear filter."""
     count, channels, side, _ = images.shape
-    rows = images.permute(0, 2, 3, 1).reshape(count, side, side * channels).float()
-    rows = _resample(rows, corners[0], extents[0], size)
-    columns = rows.transpose(1, 2).reshape(count, side, channels * size)
-    columns = _resample(columns, corners[1], extents[1], size).round_().to(torch.uint8)
-    pixels = columns.view(count, size * channels, size).transpose(1, 2).contiguous()
+    lines = images.permute(0, 2, 3, 1).reshape(count, side, side * channels).float()
+    lines = _resample(lines, corners[0], extents[0], size)
+    lines = lines.transpose(1, 2).reshape(count, side, channels * size)  # the columns' turn
+    lines = _resample(lines, corners[1], extents[1], size)
+    pixels = lines.round_().to(torch.uint8).view(count, size * channels, size).transpose(1, 2).contiguous()
     return pixels.view(count, size, size, channels).permute(0, 3, 1, 2)
 
 
@@ -71,10 +71,11 @@ def _resample(lines: Tensor, start: Tensor, extent: Tensor, size: int) -> Tensor
     return summed.view(count, size, length)
 
 
-def random_cutout_(images: Tensor, side: int) -> None:
-    """Black out a side x side square of each image in place, with probability one half."""
-    count, _, size, _ = images.shape
+def random_cutout(images: Tensor, side: int) -> Tensor:
+    """Black out a side x side square of each image, with probability one half."""
+    count, channels, size, _ = images.shape
     offsets = torch.arange(size) - torch.randint(size - side + 1, (2, count, 1))
-    covered = (offsets >= 0) & (offsets < side) & (torch.rand(count, 1) < 0.5)
-    rows, columns = send(covered, images.device)
-    images.masked_fill_(rows[:, None, :, None] & columns[:, None, None, :], 0)
+    kept = (offsets < 0) | (offsets >= side) | (torch.rand(count, 1) < 0.5)
+    rows, columns = send(kept.byte(), images.device)
+    columns = columns[:, None, :, None].repeat(1, 1, 1, channels)
+    return images * (rows[:, :, None, None] | columns).permute(0, 3, 1, 2)

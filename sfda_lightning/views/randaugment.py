@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torchvision.transforms.v2 import functional as tv
 
-from sfda_lightning.views.transfer import apply_to_, send
+from sfda_lightning.views.transfer import apply_drawn, send
 
 MAX_MAGNITUDE = 30
 
@@ -54,6 +54,14 @@ def sharpness(images: Tensor, level: float) -> Tensor:
     return values.clamp_(0, 255).to(torch.uint8)
 
 
+def autocontrast(images: Tensor) -> Tensor:
+    # torchvision's indexes with a mask on the device, and is slow in channels-last.
+    values = images.to(torch.float32, memory_format=torch.contiguous_format)
+    low, high = values.amin((2, 3), keepdim=True), values.amax((2, 3), keepdim=True)
+    varies = high > low
+    return values.sub_(low * varies).mul_(255).div_(torch.where(varies, high - low, 255)).to(torch.uint8)
+
+
 SIGNED: dict[str, Operation] = {
     "ShearX": moves_pixels(lambda images, level: shear(images, level, 0)),
     "ShearY": moves_pixels(lambda images, level: shear(images, 0, level)),
@@ -69,23 +77,22 @@ UNSIGNED: dict[str, Operation] = {
     "Identity": lambda images, _: images,
     "Posterize": lambda images, level: tv.posterize(images, 8 - round(4 * level)),
     "Solarize": lambda images, level: tv.solarize(images, 255 * (1 - level)),
-    "AutoContrast": lambda images, _: tv.autocontrast(images),
+    "AutoContrast": lambda images, _: autocontrast(images),
     "Equalize": lambda images, _: tv.equalize(images),
 }
 OPERATIONS = SIGNED | UNSIGNED
 
 
-def rand_augment_(images: Tensor, operations: int, magnitude: int) -> None:
-    """Apply `operations` random operations to each image, in place."""
+def rand_augment(images: Tensor, operations: int, magnitude: int) -> Tensor:
+    """Apply `operations` random operations to each image."""
     level = magnitude / MAX_MAGNITUDE
+    changes = [partial(_at_level, operation, level) for operation in OPERATIONS.values()]
+    changes += [partial(_at_level, operation, -level) for operation in SIGNED.values()]
     for _ in range(operations):
         drawn = torch.randint(len(OPERATIONS), (len(images),))
-        negated = torch.rand(len(images)) < 0.5
-        for number, (name, operation) in enumerate(OPERATIONS.items()):
-            chosen = drawn == number
-            groups = [(chosen & ~negated, level), (chosen & negated, -level)] if name in SIGNED else [(chosen, level)]
-            for group, signed in groups:
-                apply_to_(images, group, partial(_at_level, operation, signed))
+        negated = (torch.rand(len(images)) < 0.5) & (drawn < len(SIGNED))
+        images = apply_drawn(changes, drawn + negated * len(OPERATIONS), images)
+    return images
 
 
 def _at_level(operation: Operation, level: float, images: Tensor) -> Tensor:

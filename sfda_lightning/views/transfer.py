@@ -1,6 +1,6 @@
 """Getting what was drawn on the host to the pixels, without waiting for the device."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -13,11 +13,13 @@ def send(values: Tensor, device: torch.device) -> Tensor:
     return values.to(device, non_blocking=True)
 
 
-def apply_to_(images: Tensor, chosen: Tensor, change: Callable[[Tensor], Tensor]) -> None:
-    """Change, in place, the images that the host-side mask `chosen` marks."""
-    rows = chosen.nonzero().flatten()
-    if len(rows):
-        rows = send(rows, images.device)
-        pixels = images.permute(0, 2, 3, 1)  # channels-last images are then copied as whole blocks
-        changed = change(pixels.index_select(0, rows).permute(0, 3, 1, 2))
-        pixels.index_copy_(0, rows, changed.permute(0, 2, 3, 1))
+def apply_drawn(changes: Sequence[Callable[[Tensor], Tensor]], drawn: Tensor, images: Tensor) -> Tensor:
+    """Give image i `changes[drawn[i]]`, calling each change once, on all the images that drew it on the host."""
+    order = drawn.argsort(stable=True)
+    order, back = send(torch.stack([order, order.argsort()]), images.device)
+    counts = drawn.bincount(minlength=len(changes)).tolist()
+    pixels = images.permute(0, 2, 3, 1).index_select(0, order)  # channels-last images move as whole blocks
+    for change, group in zip(changes, pixels.permute(0, 3, 1, 2).split(counts), strict=True):
+        if len(group):
+            group.copy_(change(group))
+    return pixels.index_select(0, back).permute(0, 3, 1, 2)

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torchvision.transforms.v2.functional import center_crop
 
-from sfda_lightning.views.crops import random_boxes, random_crop, random_cutout_, random_flip_, resized_crop
-from sfda_lightning.views.randaugment import MAX_MAGNITUDE, rand_augment_
+from sfda_lightning.views.crops import random_boxes, random_crop, random_cutout, random_flip, resized_crop
+from sfda_lightning.views.randaugment import MAX_MAGNITUDE, rand_augment
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ class Views:
         _check_batch(images, size)
         crops = random_crop(images, size)
         if self.flip:
-            random_flip_(crops)
+            crops = random_flip(crops)
         return _to_float(crops)
 
     def strong(self, images: Tensor, size: int) -> Tensor:
@@ -64,10 +64,10 @@ class Views:
             raise ValueError(f"A cutout of {self.cutout} pixels would hide all of a {size}-pixel view. Lower cutout.")
         crops = resized_crop(images, *random_boxes(len(images), images.shape[-1], self.min_area), size)
         if self.flip:
-            random_flip_(crops)
-        rand_augment_(crops, self.operations, self.magnitude)
+            crops = random_flip(crops)
+        crops = rand_augment(crops, self.operations, self.magnitude)
         if self.cutout:
-            random_cutout_(crops, self.cutout)
+            crops = random_cutout(crops, self.cutout)
         return _to_float(crops)
 
 
