@@ -1,0 +1,31 @@
+"""State that outlives a step, and when it is updated. A method brings the ones that it needs."""
+
+from sfda_lightning.callbacks.bank import MemoryBank
+from sfda_lightning.callbacks.census import Census
+from sfda_lightning.callbacks.evaluation import Evaluation
+from sfda_lightning.callbacks.guard import FiniteGuard, NonFiniteError
+from sfda_lightning.callbacks.labels import CentroidLabels, Prototypes, PseudoLabels
+from sfda_lightning.callbacks.queue import Queue
+from sfda_lightning.callbacks.state import Reader, State
+from sfda_lightning.callbacks.target_pass import TargetPass
+from sfda_lightning.callbacks.teacher import EMATeacher
+from sfda_lightning.callbacks.threshold import EnergyThreshold
+from sfda_lightning.callbacks.transport import TransportLabels
+
+__all__ = [
+    "Census",
+    "CentroidLabels",
+    "EMATeacher",
+    "EnergyThreshold",
+    "Evaluation",
+    "FiniteGuard",
+    "MemoryBank",
+    "NonFiniteError",
+    "Prototypes",
+    "PseudoLabels",
+    "Queue",
+    "Reader",
+    "State",
+    "TargetPass",
+    "TransportLabels",
+]

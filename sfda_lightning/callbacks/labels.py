@@ -1,0 +1,59 @@
+"""Pseudo-labels from predictions and from class centroids."""
+
+from typing import TYPE_CHECKING
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from sfda_lightning.callbacks.state import Reader
+from sfda_lightning.functional.clustering import class_centroids, nearest_centroid
+from sfda_lightning.outputs import Outputs
+
+if TYPE_CHECKING:
+    from sfda_lightning.methods.base import Method
+
+
+class PseudoLabels(Reader):
+    """A label for every target image in `labels`, and in `usable` whether to train on it.
+
+    This one takes the prediction among the classes that are present. A subclass overrides `label`.
+    """
+
+    role = "labels"
+    order = 1
+    labels: Tensor
+    usable: Tensor
+
+    def label(self, target: Outputs, method: "Method") -> Tensor:
+        """The labels of `target`, which holds the known images alone."""
+        return target.logits.masked_fill(~method.census.present, -float("inf")).argmax(1)
+
+    def refresh(self, target: Outputs, method: "Method") -> None:
+        known = method.census.known
+        self.labels, self.usable = target.predictions, known.clone()
+        self.labels[known] = self.label(target if known.all() else target.rows(known), method)
+
+    def of(self, batch: Outputs) -> Tensor:
+        """The labels of a batch."""
+        return self.labels[batch.indices]
+
+
+class CentroidLabels(PseudoLabels):
+    """SHOT's labels: the nearest class centroid, among features that have a constant 1 appended."""
+
+    def label(self, target: Outputs, method: "Method") -> Tensor:
+        features = F.pad(target.features, (0, 1), value=1)
+        return nearest_centroid(features, class_centroids(features, target.probabilities, method.census.present))
+
+
+class Prototypes(PseudoLabels):
+    """CRCo's labels: the centroids stay between refreshes, and each batch is labelled from its present features."""
+
+    centroids: Tensor
+
+    def label(self, target: Outputs, method: "Method") -> Tensor:
+        self.centroids = class_centroids(target.features, target.probabilities, method.census.present)
+        return self.of(target)
+
+    def of(self, batch: Outputs) -> Tensor:
+        return nearest_centroid(batch.features.detach(), self.centroids)

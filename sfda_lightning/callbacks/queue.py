@@ -1,0 +1,39 @@
+"""The teacher's latest outputs, as negatives."""
+
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from sfda_lightning.callbacks.state import State
+from sfda_lightning.outputs import Outputs, Step
+
+if TYPE_CHECKING:
+    from sfda_lightning.methods.base import Method
+
+
+class Queue(State):
+    """The teacher's outputs for the last `size` images of earlier steps, in one `view`. It starts empty."""
+
+    indices: Tensor
+    features: Tensor
+    logits: Tensor
+
+    def __init__(self, view: str, size: int = 512) -> None:
+        if size < 1:
+            raise ValueError(f"A queue needs a size of 1 or more, not {size}.")
+        self.role, self.view, self.size = f"{view}_queue", view, size
+
+    @property
+    def outputs(self) -> Outputs:
+        return Outputs(self.indices, self.features, self.logits)
+
+    def reset(self, method: "Method") -> None:
+        classes, width = method.model.head.weight.shape
+        self.indices = torch.empty(0, dtype=torch.long)
+        self.features, self.logits = torch.empty(0, width), torch.empty(0, classes)
+
+    def after_loss(self, step: Step) -> None:
+        if self.view in step.teacher:
+            latest = Outputs.join([step.teacher[self.view], self.outputs])
+            self.indices, self.features, self.logits = latest.rows(slice(self.size))

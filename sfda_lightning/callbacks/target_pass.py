@@ -1,0 +1,62 @@
+"""The one pass over the whole target, which every reader shares."""
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+from lightning import Trainer
+
+from sfda_lightning.callbacks.state import Reader, State
+from sfda_lightning.distributed import make_equal
+from sfda_lightning.outputs import Outputs
+from sfda_lightning.progress import track
+
+if TYPE_CHECKING:
+    from sfda_lightning.methods.base import Method
+
+
+class TargetPass(State):
+    """Runs the network over the target when a reader is due, at most once between two steps.
+
+    The pass is sharded, in eval mode and on the test view. A validation of the same images stands in for it.
+    """
+
+    role = "target_pass"
+    _outputs: Outputs | None = None
+
+    def reset(self, method: "Method") -> None:
+        self._outputs = None
+
+    def outputs(self, method: "Method") -> Outputs:
+        """Every target image's outputs under the present weights. All processes must call this together."""
+        if self._outputs is None:
+            self._outputs = self._run(method)
+        return self._outputs
+
+    @torch.no_grad()
+    def _run(self, method: "Method") -> Outputs:
+        trainer, loader = method.trainer, method.data.target_dataloader()
+        method.guard.check(method)
+        make_equal(method.model.buffers())
+        modes = {module: module.training for module in method.model.modules()}
+        method.model.eval()
+        with trainer.precision_plugin.forward_context():
+            batches = track(loader, len(loader), "Target pass", trainer)
+            outputs = Outputs.join(method.evaluate(trainer.strategy.batch_to_device(batch))[0] for batch in batches)
+        for module, training in modes.items():
+            module.training = training
+        return outputs
+
+    def on_validation_end(self, trainer: Trainer, method: Any) -> None:
+        validated, data = method.evaluation.outputs, method.data
+        if trainer.state.fn == "fit" and data.validates_on_training_images and len(validated.indices) == data.num_images:
+            self._outputs = validated
+
+    @torch.no_grad()
+    def on_train_batch_start(self, trainer: Trainer, method: Any, batch: Any, batch_idx: int) -> None:
+        # Not at an epoch's start, which Lightning skips when it resumes from a step's checkpoint.
+        due = [state for state in method.states.values() if isinstance(state, Reader) and state.is_due(method)]
+        for reader in sorted(due, key=lambda reader: reader.order):
+            reader.refresh(self.outputs(method), method)
+            reader.refreshed_at = method.global_step
+            make_equal(reader.tensors().values())  # sums on a GPU depend on the order of its threads
+        self._outputs = None

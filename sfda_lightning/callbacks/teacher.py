@@ -1,0 +1,54 @@
+"""A slowly moving copy of the student."""
+
+import copy
+from typing import TYPE_CHECKING, Any
+
+import torch
+from lightning import LightningModule, Trainer
+
+from sfda_lightning.callbacks.state import State
+from sfda_lightning.distributed import make_equal
+from sfda_lightning.models import Classifier
+
+if TYPE_CHECKING:
+    from sfda_lightning.methods.base import Method
+
+
+class EMATeacher(State):
+    """`model` follows the student's parameters, once per optimiser step, in fp32.
+
+    It runs in train mode, so its BatchNorm statistics are its own.
+    """
+
+    role = "teacher"
+    model: Classifier
+
+    def __init__(self, momentum: float = 0.99) -> None:
+        if not 0 <= momentum <= 1:
+            raise ValueError(f"The teacher's momentum must be between 0 and 1, not {momentum}.")
+        self.momentum = momentum
+
+    def reset(self, method: "Method") -> None:
+        self.model = copy.deepcopy(method.model).requires_grad_(False).train()
+
+    def on_fit_start(self, trainer: Trainer, method: LightningModule) -> None:
+        self.model.to(method.device)
+
+    def on_train_start(self, trainer: Trainer, method: Any) -> None:
+        if trainer.global_step == 0:  # DDP has only now made the students equal
+            self.model.load_state_dict(method.model.state_dict())
+        self._moved_at = trainer.global_step
+
+    @torch.no_grad()
+    def on_train_batch_end(self, trainer: Trainer, method: Any, *_: Any) -> None:
+        make_equal(self.model.buffers())
+        if trainer.global_step > self._moved_at:
+            torch._foreach_lerp_(list(self.model.parameters()), list(method.model.parameters()), 1 - self.momentum)
+            self._moved_at = trainer.global_step
+
+    def state_dict(self) -> dict[str, Any]:
+        return dict(self.model.state_dict()) if hasattr(self, "model") else {}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if hasattr(self, "model"):  # a test from a checkpoint has no teacher
+            self.model.load_state_dict(state_dict)

@@ -1,0 +1,63 @@
+"""EBPR's adaptive energy threshold (AET)."""
+
+from typing import TYPE_CHECKING
+
+from torch import Tensor
+
+from sfda_lightning.callbacks.labels import PseudoLabels
+from sfda_lightning.callbacks.state import Reader
+from sfda_lightning.outputs import Outputs
+
+if TYPE_CHECKING:
+    from sfda_lightning.methods.base import Method
+
+
+class EnergyThreshold(Reader):
+    """Marks as `reliable` the images whose energy is above their pseudo-label's threshold, at each relabelling.
+
+    `global_energy` and `class_energies` are moving averages that keep `momentum` of their last value.
+    """
+
+    role = "threshold"
+    order = 2
+    energies: Tensor
+    global_energy: Tensor
+    class_energies: Tensor
+    reliable: Tensor
+
+    def __init__(self, momentum: float = 0.5) -> None:
+        super().__init__()
+        if not 0 <= momentum <= 1:
+            raise ValueError(f"The thresholds' momentum must be between 0 and 1, not {momentum}.")
+        self.momentum = momentum
+
+    @property
+    def thresholds(self) -> Tensor:
+        """Each class's threshold."""
+        return self.global_energy * self.class_energies / self.class_energies.max()
+
+    def is_due(self, method: "Method") -> bool:
+        labels = method.states.get("labels")
+        return labels.is_due(method) if isinstance(labels, PseudoLabels) else super().is_due(method)
+
+    def refresh(self, target: Outputs, method: "Method") -> None:
+        # Softmax ignores an offset that all logits share, but it could change the sign of the ratio.
+        logits = target.logits - target.logits.mean()
+        self.energies = logits.logsumexp(1)
+        global_energy, class_energies = self.energies.mean(), logits.logsumexp(0)
+        if self.refreshed_at is not None:
+            global_energy = global_energy.lerp(self.global_energy, self.momentum)
+            class_energies = class_energies.lerp(self.class_energies, self.momentum)
+        self.global_energy, self.class_energies = global_energy, class_energies
+        labels = method.states.get("labels")
+        classes = labels.labels if isinstance(labels, PseudoLabels) else target.predictions
+        self.reliable = self.energies > self.thresholds[classes]
+
+    def summary(self) -> dict[str, Tensor]:
+        thresholds = self.thresholds
+        return {
+            "reliable_share": self.reliable.float().mean(),
+            "global_threshold": self.global_energy,
+            "mean_class_threshold": thresholds.mean(),
+            "lowest_class_threshold": thresholds.min(),
+        }

@@ -1,0 +1,61 @@
+"""EBPR's pseudo-label generation with transport cost (PGTC)."""
+
+from typing import TYPE_CHECKING, get_args
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from sfda_lightning.callbacks.labels import PseudoLabels
+from sfda_lightning.functional.transport import Vote, initial_rows, rebalance, transport_clusters, vote
+from sfda_lightning.options import check_choice
+from sfda_lightning.outputs import Outputs
+
+if TYPE_CHECKING:
+    from sfda_lightning.methods.base import Method
+
+
+class TransportLabels(PseudoLabels):
+    """Labels by a vote within clusters that optimal transport forms. `EBPR` describes the arguments.
+
+    The head is fitted on at most `sample_size` images, so that no plan grows with the target.
+    """
+
+    def __init__(
+        self,
+        every: int | None = None,
+        at_least: int = 10,
+        clusters_per_class: int = 4,
+        random_clusters: int | None = None,
+        rounds: int = 3,
+        epsilon: float = 0.05,
+        balance: float | None = None,
+        vote: Vote = "product",
+        require_agreement: bool = False,
+        sample_size: int = 16_384,
+    ) -> None:
+        super().__init__(every, at_least)
+        check_choice("vote", vote, get_args(Vote))
+        if min(clusters_per_class, rounds, sample_size) < 1 or epsilon <= 0:
+            raise ValueError("clusters_per_class, rounds, sample_size and epsilon must be positive.")
+        self.clusters_per_class, self.random_clusters, self.rounds = clusters_per_class, random_clusters, rounds
+        self.epsilon, self.balance = epsilon, epsilon if balance is None else balance
+        self.vote, self.require_agreement, self.sample_size = vote, require_agreement, sample_size
+
+    def label(self, target: Outputs, method: "Method") -> Tensor:
+        census, generator = method.census, torch.Generator().manual_seed(method.seed)
+        features, probabilities = F.normalize(target.features, dim=1), target.probabilities
+        sample = torch.randperm(len(features), generator=generator)[: self.sample_size].sort().values
+        if self.random_clusters is None:
+            rows = initial_rows(features[sample], probabilities[sample][:, census.present], self.clusters_per_class)
+            masses = census.prior[census.present].repeat_interleave(self.clusters_per_class) / self.clusters_per_class
+        else:
+            rows = F.normalize(torch.randn(self.random_clusters, features.shape[1], generator=generator)).to(features)
+            masses = rows.new_full((len(rows),), 1 / len(rows))
+        clusters = transport_clusters(features, features[sample], rows, masses, self.epsilon, self.balance, self.rounds)
+
+        ballots = probabilities * census.present if self.vote == "plurality" else rebalance(probabilities, census.prior)
+        labels = vote(ballots, clusters, self.vote)
+        if self.require_agreement:
+            self.usable[target.indices] = labels == ballots.argmax(1)
+        return labels

@@ -1,0 +1,1 @@
+"""Losses, labelling and scores, as pure functions on tensors."""

@@ -1,0 +1,67 @@
+"""Losses. None waits on the device: a selection of images is a mask, never a smaller tensor."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+def masked_mean(values: Tensor, mask: Tensor) -> Tensor:
+    """The mean of the selected values, and zero if there are none."""
+    return torch.where(mask, values, 0).sum() / mask.sum().clamp(min=1)
+
+
+def entropy(logits: Tensor) -> Tensor:
+    """Each image's entropy, in nats."""
+    log_probabilities = logits.log_softmax(1)
+    return -(log_probabilities.exp() * log_probabilities).sum(1)
+
+
+def diversity(logits: Tensor) -> Tensor:
+    """−H(mean p), which is least when the batch's predictions spread evenly over the classes."""
+    log_mean = logits.log_softmax(1).logsumexp(0) - math.log(len(logits))
+    return (log_mean.exp() * log_mean).sum()
+
+
+def masked_cross_entropy(logits: Tensor, labels: Tensor, mask: Tensor) -> Tensor:
+    """The mean cross-entropy of the selected images."""
+    return masked_mean(F.cross_entropy(logits, labels, reduction="none"), mask)
+
+
+def attraction(probabilities: Tensor, neighbours: Tensor) -> Tensor:
+    """−Σ_j p_i·S_j for each image, from B × K probabilities and its neighbours' B × n × K."""
+    return -(probabilities * neighbours.sum(1)).sum(1)
+
+
+def dispersion(probabilities: Tensor) -> Tensor:
+    """The mean over i of Σ_{m ≠ i} p_i·p_m."""
+    return (probabilities * (probabilities.sum(0) - probabilities)).sum(1).mean()
+
+
+def class_relationships(head_weight: Tensor, inter_weight: float = 1.0, coefficient: float | None = None) -> Tensor:
+    """CRCo's A: ones on the diagonal, and elsewhere `inter_weight` times the rows' cosine or a fixed `coefficient`."""
+    rows = F.normalize(head_weight, dim=1)
+    between = rows @ rows.T if coefficient is None else rows.new_full((len(rows), len(rows)), coefficient)
+    return (inter_weight * between).fill_diagonal_(1)
+
+
+def info_nce(queries: Tensor, positives: Tensor, negatives: Tensor | None, temperature: float) -> Tensor:
+    """InfoNCE on dot products. Without `negatives`, they are the other images' positives."""
+    matching = (queries * positives).sum(1, keepdim=True) / temperature
+    if negatives is None:
+        candidates = queries @ positives.T / temperature
+    else:
+        candidates = torch.cat([matching, queries @ negatives.T / temperature], dim=1)
+    return (candidates.logsumexp(1, keepdim=True) - matching).mean()
+
+
+def nt_xent(first: Tensor, second: Tensor, mask: Tensor, temperature: float) -> Tensor:
+    """NT-Xent between two views' features, among the selected images alone. Fewer than two give zero."""
+    features, selected = F.normalize(torch.cat([first, second]), dim=1), mask.repeat(2)
+    similarities = features @ features.T / temperature
+    itself = torch.eye(len(features), dtype=torch.bool, device=features.device)
+    # A finite floor, because a row of -inf would put NaN in the gradient.
+    candidates = similarities.masked_fill(itself | ~selected, torch.finfo(similarities.dtype).min)
+    matching = similarities.diagonal(len(first)).repeat(2)
+    return masked_mean(candidates.logsumexp(1) - matching, selected)

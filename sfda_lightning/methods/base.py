@@ -1,0 +1,59 @@
+"""The base class of adaptation methods."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sfda_lightning.callbacks import Census, EMATeacher, TargetPass
+from sfda_lightning.data import Batch
+from sfda_lightning.distributed import gather
+from sfda_lightning.methods.module import ClassifierModule
+from sfda_lightning.models import Classifier
+from sfda_lightning.outputs import Outputs, Step
+
+
+class Method(ClassifierModule):
+    """Adapts a classifier without labels. A subclass names its views, sets callbacks as attributes and writes `loss`.
+
+    Args:
+        model: The source model.
+        train_head: Whether the head is trained too.
+        options: See `ClassifierModule`.
+    """
+
+    student_views: tuple[str, ...] = ("weak",)
+    teacher_views: tuple[str, ...] = ()  # these need an `EMATeacher`
+
+    def __init__(self, model: Classifier | str | Path, *, train_head: bool = False, **options: Any) -> None:
+        super().__init__(model, **options)
+        self.model.head.requires_grad_(train_head)
+        self.target_pass, self.census = TargetPass(), Census()
+
+    def loss(self, step: Step) -> dict[str, Tensor]:
+        """The named terms whose sum is the loss of the global batch. This runs in fp32, and each term is logged."""
+        raise NotImplementedError
+
+    def terms(self, batch: Batch) -> dict[str, Tensor]:
+        views = {name: self.view(name, batch.images) for name in dict.fromkeys(self.student_views + self.teacher_views)}
+        indices = gather(batch.indices)
+        teacher = self._teach(views, indices) if self.teacher_views else {}
+        student = self.gathered(self.model, {name: views[name] for name in self.student_views}, indices)
+        step = Step(indices, student, teacher)
+        with self.in_fp32():
+            with torch.no_grad():
+                for state in self.states.values():
+                    state.before_loss(step)
+            terms = self.loss(step)
+            with torch.no_grad():
+                for state in self.states.values():
+                    state.after_loss(step)
+        return terms
+
+    @torch.no_grad()
+    def _teach(self, views: dict[str, Tensor], indices: Tensor) -> dict[str, Outputs]:
+        teacher = self.states.get("teacher")
+        if not isinstance(teacher, EMATeacher):
+            raise TypeError(f"{type(self).__name__} names teacher_views, so it needs `self.teacher = EMATeacher()`.")
+        return self.gathered(teacher.model, {name: views[name] for name in self.teacher_views}, indices)

@@ -1,0 +1,57 @@
+"""What a Lightning checkpoint holds beyond Lightning's own entries."""
+
+import json
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+import torch
+
+from sfda_lightning.views import Views
+
+KEY = "sfda_lightning"
+FORMAT_VERSION = 1
+
+
+def plain(arguments: dict[str, Any]) -> dict[str, Any]:
+    """The arguments that are data, as the plain values that `weights_only` loads. Code is left out."""
+
+    def convert(value: Any) -> Any:
+        if type(value) is Views:
+            return asdict(value)
+        if isinstance(value, np.generic | np.ndarray | torch.Tensor):
+            return value.tolist()
+        raise TypeError
+
+    kept = {}
+    for name, value in arguments.items():
+        try:
+            kept[name] = json.loads(json.dumps(value, default=convert))
+        except TypeError:
+            continue
+    return kept
+
+
+def entry(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    """Our entry of a checkpoint, if this version can read it."""
+    if KEY not in checkpoint:
+        raise ValueError("This checkpoint was not written by an sfda_lightning module.")
+    if (version := checkpoint[KEY]["format_version"]) > FORMAT_VERSION:
+        raise ValueError(f"This checkpoint has format {version}, newer than {FORMAT_VERSION}. Upgrade sfda_lightning.")
+    return checkpoint[KEY]
+
+
+def refuse_other_run(saved: dict[str, Any], current: dict[str, Any]) -> None:
+    """Banks and labels are by row and by class, so they fit only the run that made them."""
+    causes = {
+        "method": f"by {saved['method']}, not {current['method']}",
+        "classifier": "for a model with other classes, preprocessing or architecture",
+        "images": "on a different set of images",
+        "roles": f"with the callbacks {saved['roles']}, where this run has {current['roles']}",
+    }
+    for key, cause in causes.items():
+        if saved[key] != current[key]:
+            raise ValueError(
+                f"Cannot resume: the checkpoint was made {cause}. To start a new run from its weights, "
+                f"use `{saved['method']}.load_from_checkpoint(path).model`."
+            )

@@ -1,0 +1,249 @@
+"""What training a source model and adapting one have in common."""
+
+import copy
+import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Literal, Self, get_args
+
+import numpy as np
+import torch
+from lightning import LightningModule, Trainer
+from torch import Tensor, nn
+
+from sfda_lightning.callbacks import Evaluation, FiniteGuard, State
+from sfda_lightning.callbacks.roles import cast
+from sfda_lightning.data import Batch, DomainDataModule
+from sfda_lightning.distributed import gather, make_equal
+from sfda_lightning.methods import checkpoints, optimisers, trainers
+from sfda_lightning.models import Classifier
+from sfda_lightning.options import check_choice
+from sfda_lightning.outputs import Outputs
+from sfda_lightning.views import Views
+
+Setting = Literal["closed", "partial", "open"]
+
+
+class ClassifierModule(LightningModule):
+    """Trains and evaluates a copy of a classifier, which is `model`. Every method takes these arguments.
+
+    Args:
+        model: A classifier, which is never changed, or the path of its file.
+        lr: The rate of the bottleneck and the head. None keeps the optimiser's own, 0.01 for the named ones.
+        backbone_factor: The backbone's rate, as a multiple of `lr`.
+        weight_decay: None keeps the optimiser's own, 0.001 for "sgd".
+        optimizer: "sgd" (Nesterov, momentum 0.9), "adam", or a function from parameter groups to an optimiser.
+        decay_power: Rates are multiplied by (1 + decay_rate t/T)^−decay_power, so 0 keeps them constant.
+        decay_rate: See `decay_power`.
+        views: How images are augmented.
+        setting: Whether the images hold the model's classes, only some ("partial"), or others too ("open").
+        seed: Decides shuffles, views and dropout. None takes torch's, which `seed_everything` sets.
+    """
+
+    default_epochs = 15  # when the Trainer has no limit
+
+    def __init__(
+        self,
+        model: Classifier | str | Path,
+        *,
+        lr: float | None = None,
+        backbone_factor: float = 0.1,
+        weight_decay: float | None = None,
+        optimizer: optimisers.OptimizerChoice = "sgd",
+        decay_power: float = 0.75,
+        decay_rate: float = 10.0,
+        views: Views | None = None,
+        setting: Setting = "closed",
+        seed: int | None = None,
+    ) -> None:
+        super().__init__()
+        check_choice("setting", setting, get_args(Setting))
+        if isinstance(optimizer, str):
+            check_choice("optimizer", optimizer, optimisers.NAMED)
+        if not isinstance(model, Classifier | str | Path):
+            raise TypeError(f"Expected a Classifier, not a {type(model).__name__}. See `Classifier.wrap`.")
+        self.save_hyperparameters(ignore="model")
+        self._hparams = type(self.hparams)(checkpoints.plain(self.hparams))
+        self._hparams_initial = copy.deepcopy(self._hparams)
+
+        self.model = (copy.deepcopy(model) if isinstance(model, Classifier) else Classifier.load(model)).eval()
+        self.lr, self.backbone_factor, self.weight_decay = lr, backbone_factor, weight_decay
+        self.optimizer, self.decay_power, self.decay_rate = optimizer, decay_power, decay_rate
+        self.views, self.setting = views or Views(), setting
+        self.seed = torch.initial_seed() if seed is None else int(seed)
+        self.evaluation, self.guard = Evaluation(), FiniteGuard()
+        self.states: dict[str, State] = {}
+        self._identity = object()
+
+    # The run
+
+    @LightningModule.trainer.setter  # type: ignore[attr-defined]
+    def trainer(self, trainer: Trainer | None) -> None:
+        # No hook comes before Lightning turns a missing limit into 1,000 epochs.
+        self._trainer = trainer
+        if trainer is not None and trainer.state.fn == "fit":
+            trainers.begin_fit(trainer, self._identity, self.default_epochs)
+
+    @property
+    def data(self) -> DomainDataModule:
+        data = self.trainer.datamodule
+        if not isinstance(data, DomainDataModule):
+            raise TypeError(
+                "Pass one of sfda_lightning.data's DataModules. For a Dataset or DataLoader of your own, "
+                "that is `DatasetDataModule(dataset)`."
+            )
+        return data
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return -(-int(self.trainer.num_training_batches) // self.trainer.accumulate_grad_batches)
+
+    @property
+    def progress(self) -> float:
+        """t/T: the share of the run's optimiser steps that are done."""
+        return self.global_step / self.total_steps
+
+    def configure_callbacks(self) -> list[State]:
+        self.states = {state.role: state for state in cast(self, self._trainer)}
+        return list(self.states.values())
+
+    def setup(self, stage: str) -> None:
+        trainers.refuse_unsupported(self.trainer, self.model)
+        self.data  # noqa: B018 (refuses any other source of batches)
+        if stage != "fit":
+            return
+        self.seed = self.trainer.strategy.broadcast(self.seed)
+        if self.trainer.world_size > 1:
+            trainers.freeze_unused(self.model)
+        self.train()
+        if self.global_step == 0:
+            for state in self.states.values():
+                state.reset(self)  # type: ignore[arg-type]
+
+    def on_train_end(self) -> None:
+        make_equal(self.model.buffers())
+        self.eval()
+
+    def configure_optimizers(self) -> Any:
+        self.total_steps = max(1, int(self.trainer.estimated_stepping_batches))
+        optimizer = optimisers.build_optimizer(
+            self.model, self.optimizer, self.lr, self.weight_decay, self.backbone_factor
+        )
+        schedule = torch.optim.lr_scheduler.LambdaLR(
+            optimizer, lambda _: optimisers.decay(self.progress, self.decay_power, self.decay_rate)
+        )
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
+
+    # Training
+
+    def terms(self, batch: Batch) -> dict[str, Tensor]:
+        """The terms whose sum is this batch's loss."""
+        raise NotImplementedError
+
+    def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
+        with self._seeded(batch_idx):
+            terms = self.terms(batch)
+        self.guard.watch(terms, self.global_step)
+        loss = torch.stack(list(terms.values())).sum()
+        summaries = {name: value for state in self.states.values() for name, value in state.summary().items()}
+        for name, value in ({"loss": loss} | terms | summaries).items():
+            # Values are equal on all processes. Only the epoch's are synchronised, which Lightning insists on.
+            self.log(f"train/{name}", value, batch_size=1)
+            self.log(f"epoch/{name}", value, batch_size=1, on_step=False, on_epoch=True, sync_dist=True)
+        return loss
+
+    @contextmanager
+    def _seeded(self, batch_idx: int) -> Iterator[None]:
+        """A step's random draws depend on its place in the run alone, so there is no random state to resume."""
+        place = [self.seed, self.global_step, batch_idx % self.trainer.accumulate_grad_batches, self.global_rank]
+        seed = int(np.random.SeedSequence(place).generate_state(1)[0])
+        on_cuda = self.device.type == "cuda"
+        with torch.random.fork_rng([self.device] if on_cuda else []):
+            torch.default_generator.manual_seed(seed)
+            if on_cuda:
+                torch.cuda.manual_seed(seed)
+            yield
+
+    def in_fp32(self) -> torch.autocast:
+        return torch.autocast(self.device.type, enabled=False)
+
+    def view(self, name: str, images: Tensor) -> Tensor:
+        """Draw a view. A number after its name, as in "strong2", tells two draws of one kind apart."""
+        with self.in_fp32():
+            return getattr(self.views, name.rstrip("0123456789"))(images, self.model.preprocessing.image_size)
+
+    @staticmethod
+    def gathered(model: Classifier, views: dict[str, Tensor], indices: Tensor) -> dict[str, Outputs]:
+        """Run the views through `model` as one batch, and gather each one's outputs to match the global `indices`."""
+        features = model.features(torch.cat(list(views.values())) if len(views) > 1 else next(iter(views.values())))
+        columns = (features, model.classify(features))
+        by_view = (gather(torch.stack(column.chunk(len(views)), dim=1)).unbind(1) for column in columns)
+        return {name: Outputs(indices, *pair) for name, *pair in zip(views, *by_view, strict=True)}
+
+    # Evaluation
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.model(images)
+
+    def evaluate(self, batch: Batch) -> tuple[Outputs, Tensor]:
+        """The global batch's outputs on the test view, and its labels, without the repeats that pad it."""
+        indices, labels = gather(batch.indices), gather(batch.labels)
+        outputs = self.gathered(self.model, {"test": self.view("test", batch.images)}, indices)["test"]
+        real = slice(len(indices.unique()) if self.trainer.world_size > 1 else None)
+        return outputs.rows(real), labels[real]
+
+    def validation_step(self, batch: Batch, batch_idx: int) -> dict[str, Any]:
+        outputs, labels = self.evaluate(batch)
+        return {"outputs": outputs, "labels": labels}
+
+    def test_step(self, batch: Batch, batch_idx: int) -> dict[str, Any]:
+        return self.validation_step(batch, batch_idx)
+
+    def predict_step(self, batch: Batch, batch_idx: int) -> Outputs:
+        """Every process returns the whole global batch, so `Outputs.join` of the result has each image once."""
+        return self.evaluate(batch)[0]
+
+    # Checkpoints
+
+    def _run_description(self) -> dict[str, Any]:
+        return {
+            "format_version": checkpoints.FORMAT_VERSION,
+            "method": type(self).__name__,
+            "classifier": self.model.describe(),
+            "images": self.data.fingerprint,
+            "roles": sorted(state.role for state in vars(self).values() if isinstance(state, State)),
+            "seed": self.seed,
+        }
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        self.guard.check(self)
+        checkpoint[checkpoints.KEY] = self._run_description()
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        saved = checkpoints.entry(checkpoint)
+        if self._trainer is not None and self.trainer.state.fn == "fit":
+            checkpoints.refuse_other_run(saved, self._run_description())
+        self.seed = saved["seed"]
+
+    @classmethod
+    def load_from_checkpoint(  # type: ignore[override]
+        cls, checkpoint_path: str | Path, map_location: Any = "cpu", *, module: nn.Module | None = None, **options: Any
+    ) -> Self:
+        """The module as it was saved. `options` override its arguments, and `module` is as in `Classifier.load`."""
+        options.pop("weights_only", None)  # it always is
+        checkpoint = torch.load(checkpoint_path, map_location, weights_only=True)
+        saved = checkpoints.entry(checkpoint)
+        accepted = inspect.signature(cls).parameters
+        takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in accepted.values())
+        arguments = {
+            name: Views(**value) if name == "views" and value else value
+            for name, value in checkpoint.get("hyper_parameters", {}).items()
+            if name in accepted or (takes_any and not name.startswith("_"))
+        }
+        if "model" not in options:
+            options["model"] = Classifier.from_description(saved["classifier"], module)
+        loaded = cls(**arguments | options)
+        loaded.on_load_checkpoint(checkpoint)
+        loaded.load_state_dict(checkpoint["state_dict"])
+        return loaded

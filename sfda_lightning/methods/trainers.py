@@ -1,0 +1,70 @@
+"""What a fit needs of the user's Trainer: a length, a fresh start, and settings under which it is right."""
+
+from dataclasses import dataclass
+
+import torch
+from lightning import Trainer
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.loops.utilities import _reset_progress
+from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
+from lightning.pytorch.strategies.deepspeed import DeepSpeedStrategy
+from timm.layers import BatchNormAct2d, SyncBatchNormAct
+
+from sfda_lightning.models import Classifier
+
+PRECISIONS = ("32-true", "bf16-mixed", "16-mixed")
+
+
+@dataclass
+class _LastFit:
+    module: object
+    default_epochs: int | None
+
+
+def begin_fit(trainer: Trainer, module: object, default_epochs: int) -> None:
+    """Start from step 0 if the Trainer last fitted another `module`, and give it a length if it has none."""
+    loop = trainer.fit_loop
+    last: _LastFit | None = getattr(loop, "last_sfda_fit", None)
+    if last is not None and last.module is not module:
+        _start_over(trainer)
+    limits = (None, -1, last and last.default_epochs)
+    unlimited = trainer.max_steps == -1 and loop.max_epochs in limits
+    if unlimited:
+        loop.max_epochs = default_epochs
+    loop.last_sfda_fit = _LastFit(module, default_epochs if unlimited else None)  # type: ignore[attr-defined]
+
+
+def _start_over(trainer: Trainer) -> None:
+    _reset_progress(trainer.fit_loop)
+    trainer.should_stop = False
+    for saver in trainer.checkpoint_callbacks:
+        if isinstance(saver, ModelCheckpoint):  # or it would rank the two fits together and delete the first's files
+            saver.best_k_models, saver.best_model_score, saver._last_global_step_saved = {}, None, 0
+            saver.best_model_path = saver.kth_best_model_path = saver.last_model_path = ""
+
+
+def refuse_unsupported(trainer: Trainer, model: Classifier) -> None:
+    """Raise for settings under which a run would silently compute something else."""
+    strategy = trainer.strategy
+    if not isinstance(strategy, SingleDeviceStrategy | DDPStrategy) or isinstance(strategy, DeepSpeedStrategy):
+        raise ValueError(f"{type(strategy).__name__} is not supported. Use one device, 'ddp' or 'ddp_spawn'.")
+    if trainer.precision not in PRECISIONS:
+        raise ValueError(
+            f"precision={trainer.precision!r} is not supported, because the weights, the teacher and the banks "
+            f"must stay in fp32. Use one of {', '.join(PRECISIONS)}."
+        )
+    fused = any(isinstance(module, BatchNormAct2d | SyncBatchNormAct) for module in model.modules())
+    if fused and getattr(strategy, "_layer_sync", None) is not None:
+        raise ValueError(
+            "sync_batchnorm=True would drop the activations inside this backbone's BatchNorm layers. Leave it off, "
+            "and pass the method `timm.layers.convert_sync_batchnorm(model)` instead."
+        )
+
+
+def freeze_unused(model: Classifier) -> None:
+    """Freeze the parameters that no logit depends on, such as a mask token, for which DDP would wait."""
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    size = model.preprocessing.image_size
+    logits = model.eval()(trained[0].new_zeros(2, 3, size, size))
+    for parameter, gradient in zip(trained, torch.autograd.grad(logits.sum(), trained, allow_unused=True), strict=True):
+        parameter.requires_grad_(gradient is not None)
