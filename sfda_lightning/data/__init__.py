@@ -2,18 +2,28 @@
 
 from sfda_lightning.data.base import DomainDataModule
 from sfda_lightning.data.batch import UNLABELLED, Batch
+from sfda_lightning.data.benchmarks.domainnet import DomainNetDataModule
+from sfda_lightning.data.benchmarks.download import DownloadError
 from sfda_lightning.data.benchmarks.office31 import Office31DataModule
+from sfda_lightning.data.benchmarks.office_home import OfficeHomeDataModule
+from sfda_lightning.data.benchmarks.visda import VisDACDataModule
 from sfda_lightning.data.dataset import DatasetDataModule
 from sfda_lightning.data.decoding import UnreadableImageError, read_image
 from sfda_lightning.data.folder import ImageFolderDataModule
+from sfda_lightning.data.image_list import ImageListDataModule
 
 __all__ = [
     "UNLABELLED",
     "Batch",
     "DatasetDataModule",
     "DomainDataModule",
+    "DomainNetDataModule",
+    "DownloadError",
     "ImageFolderDataModule",
+    "ImageListDataModule",
     "Office31DataModule",
+    "OfficeHomeDataModule",
     "UnreadableImageError",
+    "VisDACDataModule",
     "read_image",
 ]

@@ -9,7 +9,7 @@ from sfda_lightning.data.base import Entry
 from sfda_lightning.data.decoding import REFUSED_SUFFIXES, SUFFIXES
 from sfda_lightning.data.names import examples
 
-IMAGE_SUFFIXES = tuple(SUFFIXES | REFUSED_SUFFIXES)
+IMAGE_SUFFIXES = tuple(sorted(SUFFIXES | REFUSED_SUFFIXES))
 JUNK = frozenset({"__macosx", "__pycache__", "@eadir", "$recycle.bin", "thumbs.db", "desktop.ini"})
 SIDECAR_SUFFIXES = (".aae", ".csv", ".html", ".json", ".md", ".txt", ".xml", ".xmp", ".yaml", ".yml")
 
@@ -39,11 +39,10 @@ def folder_entries(root: Path, folder: Path, labels: bool = True) -> list[Entry]
         warnings.warn(f"Skipped file(s) in {folder} with no image suffix: {examples(sorted(others))}", stacklevel=2)
     prefix = "".join(f"{part}/" for part in folder.relative_to(root).parts)
     labelled = ((prefix + path, path.partition("/")[0] if labels and "/" in path else None) for path in images)
-    # By file name first, so that moving an image to another class folder leaves the order as it was.
-    return sorted(file_entries(root, labelled), key=lambda entry: (entry.identity, entry.path))
+    return by_file_name(file_entries(root, labelled))
 
 
-def file_entries(root: Path, labelled_paths: Iterable[tuple[str, str | None]]) -> list[Entry]:
+def file_entries(root: Path, labelled_paths: Iterable[tuple[str, str | int | None]]) -> list[Entry]:
     """An entry for each path below `root`. One error reports all that are missing."""
     entries, missing = [], []
     base = str(root.absolute())
@@ -57,11 +56,20 @@ def file_entries(root: Path, labelled_paths: Iterable[tuple[str, str | None]]) -
         identity = f"{path.rpartition('/')[2]} {status.st_size}"
         entries.append(Entry(path, label, file, identity, (status.st_size, status.st_mtime_ns, status.st_ctime_ns)))
     if missing:
-        raise FileNotFoundError(
-            f"{len(missing):,} of {len(missing) + len(entries):,} images are missing from {root}: {examples(missing)}. "
-            "Check that this is the right folder, and that it is complete."
-        )
+        raise missing_error(missing, len(missing) + len(entries), root)
     return entries
+
+
+def missing_error(missing: list[str], total: int, root: Path) -> FileNotFoundError:
+    return FileNotFoundError(
+        f"{len(missing):,} of {total:,} images are missing from {root}: {examples(missing)}. "
+        "Check that this is the right folder, and that it is complete."
+    )
+
+
+def by_file_name(entries: Iterable[Entry]) -> list[Entry]:
+    """An order that stays as it is when an image moves to another class folder."""
+    return sorted(entries, key=lambda entry: (entry.identity, entry.path))
 
 
 def _walk(folder: str, prefix: str, ancestors: tuple[str, ...]) -> Iterator[str]:

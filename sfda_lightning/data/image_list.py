@@ -1,0 +1,86 @@
+"""Images that a text file lists."""
+
+import re
+from pathlib import Path
+from typing import Literal
+
+from sfda_lightning.data.base import CACHE_GB, DomainDataModule, Entry
+from sfda_lightning.data.files import file_entries
+from sfda_lightning.data.list_file import Listed, read_list
+from sfda_lightning.data.names import match_names
+
+_NUMBER = re.compile(r"\+?\d+(\.0*)?")
+
+
+class ImageListDataModule(DomainDataModule):
+    """The images below `root` that `list_file` names, one on a line: `path`, `path number` or `path name`.
+
+    Lists number their classes in many orders, so by default a number stands for the folder that its images are in.
+    Where the folders are not classes, it is a position in `classes`. Where the two disagree, that is an error, which
+    `labels_from` settles: "folders" ignores the label column, and "column" ignores the folders and takes numbers as
+    positions in `classes`, or else in the model's classes. `DomainDataModule` describes the other arguments.
+    """
+
+    label_advice = " If the list's folders are not its classes, pass labels_from='column' and classes=[names]."
+
+    def __init__(
+        self,
+        root: str | Path,
+        list_file: str | Path,
+        labels_from: Literal["auto", "folders", "column"] = "auto",
+        classes: list[str] | None = None,
+        holdout: float = 0.0,
+        batch_size: int = 64,
+        num_workers: int = 0,
+        cache_gb: float = CACHE_GB,
+    ) -> None:
+        super().__init__(classes, holdout, batch_size, num_workers, cache_gb)
+        if labels_from not in ("auto", "folders", "column"):
+            raise ValueError(f"labels_from must be 'auto', 'folders' or 'column', not {labels_from!r}.")
+        self.root, self.list_file, self.labels_from = Path(root).expanduser(), Path(list_file).expanduser(), labels_from
+        self._classes_select = True
+
+    def list_images(self) -> list[Entry]:
+        list_file = self.list_file if self.list_file.exists() else self.root / self.list_file
+        if not list_file.is_file():
+            raise FileNotFoundError(f"There is no list file {self.list_file}. Pass its path, or its name in the root.")
+        lines = read_list(list_file, self.root)
+        return file_entries(self.root, zip((line.path for line in lines), self._read_labels(lines), strict=True))
+
+    def _of_chosen_classes(self, entries: list[Entry]) -> list[Entry]:
+        return super()._of_chosen_classes(entries) if self._classes_select else entries
+
+    def _read_labels(self, lines: list[Listed]) -> list[str | int | None]:
+        self._classes_select = True
+        if self.labels_from == "folders":
+            return [line.folder for line in lines]
+        written = {line.label for line in lines if line.label is not None}
+        if not all(map(_NUMBER.fullmatch, written)):
+            return [line.label for line in lines]
+        numbers = {label: int(float(label)) for label in written}
+        pairs = {(numbers[line.label], line.folder) for line in lines if line.label is not None}
+        if pairs and self.labels_from == "auto" and self._folders_are_classes(pairs):
+            return [None if line.label is None else line.folder for line in lines]
+
+        self._classes_select = False  # they number the labels
+        names = self.chosen_classes
+        if names and max(numbers.values(), default=0) >= len(names):
+            raise ValueError(
+                f"{self.list_file} has the label {max(numbers.values())}, but classes= has {len(names)} names. "
+                "Pass the name of every number, counting from 0."
+            )
+        labels: dict[str | None, str | int] = {text: names[at] if names else at for text, at in numbers.items()}
+        return [labels.get(line.label) for line in lines]
+
+    def _folders_are_classes(self, pairs: set[tuple[int, str | None]]) -> bool:
+        """Whether the folders name the numbers, or else `classes` does. Raises where that is not clear."""
+        folders = {folder for _, folder in pairs if folder}
+        if self.chosen_classes and not match_names(folders, self.chosen_classes):
+            return False
+        if len(pairs) == len(folders) == len(dict(pairs)):
+            return True
+        raise ValueError(
+            f"The numbers in {self.list_file} do not match its images' folders one to one, so it is not clear which "
+            "class each means. To go by the folders, pass labels_from='folders'. To go by the numbers, pass "
+            "labels_from='column', with classes=[the name of 0, of 1, ...] unless they are in the model's order."
+        )

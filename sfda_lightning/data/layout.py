@@ -1,0 +1,58 @@
+"""Finding a path in a tree that was unpacked, copied or renamed in one of the usual ways."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from sfda_lightning.data.names import normalised
+
+WRAPPERS = ("images", "domain_adaptation_images", "OfficeHomeDataset_10072016")  # levels that copies add or drop
+SYNONYMS = {"real world": "real", "realworld": "real", "real-world": "real", "val": "validation"}
+
+
+def canonical(name: str) -> str:
+    """The same string for all the usual spellings of a folder's name."""
+    name = normalised(name)
+    return SYNONYMS.get(name, name)
+
+
+class Tree:
+    """Looks up paths below `root`, and reads each folder on the way once."""
+
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self._children: dict[str, tuple[set[str], dict[str, str | None]]] = {}
+        self._folders: dict[tuple[str, ...], str | None] = {(): ""}
+
+    def find(self, parts: Sequence[str]) -> str | None:
+        """The path from the root, as it is spelled on disk, or None."""
+        folder = self._folder(tuple(parts[:-1]))
+        return None if folder is None else self._below(folder, parts[-1])
+
+    def _folder(self, parts: tuple[str, ...]) -> str | None:
+        """Like `find`, but ends in a slash, and skips a wrapper that this tree lacks."""
+        if parts not in self._folders:
+            found = self.find(parts)
+            skipped = self._folder(parts[:-1]) if parts[-1] in WRAPPERS else None
+            self._folders[parts] = f"{found}/" if found else skipped
+        return self._folders[parts]
+
+    def _below(self, folder: str, name: str, wrappers: frozenset[str] = frozenset(WRAPPERS)) -> str | None:
+        names, alike = self._listing(folder)
+        if child := name if name in names else alike.get(canonical(name)):
+            return folder + child
+        inside = (
+            self._below(f"{folder}{wrapper}/", name, wrappers - {wrapper}) for wrapper in sorted(wrappers & names)
+        )
+        return next(filter(None, inside), None)
+
+    def _listing(self, folder: str) -> tuple[set[str], dict[str, str | None]]:
+        if folder not in self._children:
+            path = self.root / folder
+            names = {*os.listdir(path), ".."} if path.is_dir() else set()  # noqa: PTH208 (names alone are quicker)
+            alike: dict[str, str | None] = {}
+            for name in names:
+                key = canonical(name)
+                alike[key] = None if key in alike else name  # two candidates are no match
+            self._children[folder] = names, alike
+        return self._children[folder]
