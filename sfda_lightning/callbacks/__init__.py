@@ -4,6 +4,7 @@ from sfda_lightning.callbacks.bank import MemoryBank
 from sfda_lightning.callbacks.census import Census
 from sfda_lightning.callbacks.evaluation import Evaluation
 from sfda_lightning.callbacks.guard import FiniteGuard, NonFiniteError
+from sfda_lightning.callbacks.history import History
 from sfda_lightning.callbacks.labels import CentroidLabels, Prototypes, PseudoLabels
 from sfda_lightning.callbacks.queue import Queue
 from sfda_lightning.callbacks.state import Reader, State
@@ -19,6 +20,7 @@ __all__ = [
     "EnergyThreshold",
     "Evaluation",
     "FiniteGuard",
+    "History",
     "MemoryBank",
     "NonFiniteError",
     "Prototypes",

@@ -30,4 +30,5 @@ def cast(module: LightningModule, trainer: Trainer | None) -> list[State]:
             setattr(module, name, users[state.role])
         else:
             state.brought_by_method = True
-    return list((_by_role(list(own.values()), type(module).__name__) | users).values())
+    states = _by_role(list(own.values()), type(module).__name__) | users
+    return sorted(states.values(), key=lambda state: state.order)

@@ -14,10 +14,12 @@ if TYPE_CHECKING:
 class State(Callback):
     """State that outlives a step. Its tensor attributes are checkpointed, restored and moved to the device.
 
-    A fit has one callback for each `role`: one passed to the Trainer replaces the method's own.
+    A fit has one callback for each `role`: one passed to the Trainer replaces the method's own. They run by
+    rising `order`, so that labels follow the census and thresholds follow labels.
     """
 
     role: str
+    order = 10
     brought_by_method = False
 
     @property
@@ -54,10 +56,8 @@ class Reader(State):
     """State that is computed from the pass over the whole target: before the first step, then `every` so many steps.
 
     `every=None` means each epoch, or as much more often as gives `at_least` refreshes in the run.
-    Readers run in the order of `order`, so that labels follow the census and thresholds follow labels.
     """
 
-    order = 10
     refreshed_at: int | None = None
 
     def __init__(self, every: int | None = None, at_least: int = 1) -> None:

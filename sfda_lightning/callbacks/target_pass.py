@@ -48,14 +48,18 @@ class TargetPass(State):
 
     def on_validation_end(self, trainer: Trainer, method: Any) -> None:
         validated, data = method.evaluation.outputs, method.data
-        if trainer.state.fn == "fit" and data.validates_on_training_images and len(validated.indices) == data.num_images:
+        if (
+            trainer.state.fn == "fit"
+            and data.validates_on_training_images
+            and len(validated.indices) == data.num_images
+        ):
             self._outputs = validated
 
     @torch.no_grad()
     def on_train_batch_start(self, trainer: Trainer, method: Any, batch: Any, batch_idx: int) -> None:
         # Not at an epoch's start, which Lightning skips when it resumes from a step's checkpoint.
         due = [state for state in method.states.values() if isinstance(state, Reader) and state.is_due(method)]
-        for reader in sorted(due, key=lambda reader: reader.order):
+        for reader in due:
             reader.refresh(self.outputs(method), method)
             reader.refreshed_at = method.global_step
             make_equal(reader.tensors().values())  # sums on a GPU depend on the order of its threads

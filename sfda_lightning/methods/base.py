@@ -26,7 +26,9 @@ class Method(ClassifierModule):
     student_views: tuple[str, ...] = ("weak",)
     teacher_views: tuple[str, ...] = ()  # these need an `EMATeacher`
 
-    def __init__(self, model: Classifier | str | Path, *, train_head: bool = False, **options: Any) -> None:
+    def __init__(
+        self, model: Classifier | str | Path, *, train_head: bool = False, prior: str = "uniform", **options: Any
+    ) -> None:
         super().__init__(model, **options)
         self.model.head.requires_grad_(train_head)
         self.target_pass, self.census = TargetPass(), Census()

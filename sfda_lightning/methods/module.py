@@ -12,7 +12,7 @@ import torch
 from lightning import LightningModule, Trainer
 from torch import Tensor, nn
 
-from sfda_lightning.callbacks import Evaluation, FiniteGuard, State
+from sfda_lightning.callbacks import Evaluation, FiniteGuard, History, State
 from sfda_lightning.callbacks.roles import cast
 from sfda_lightning.data import Batch, DomainDataModule
 from sfda_lightning.distributed import gather, make_equal
@@ -72,7 +72,7 @@ class ClassifierModule(LightningModule):
         self.optimizer, self.decay_power, self.decay_rate = optimizer, decay_power, decay_rate
         self.views, self.setting = views or Views(), setting
         self.seed = torch.initial_seed() if seed is None else int(seed)
-        self.evaluation, self.guard = Evaluation(), FiniteGuard()
+        self.evaluation, self.guard, self.history = Evaluation(), FiniteGuard(), History()
         self.states: dict[str, State] = {}
         self._identity = object()
 

@@ -1,0 +1,29 @@
+"""The run's curves."""
+
+from typing import Any
+
+from lightning import LightningModule, Trainer
+
+from sfda_lightning.callbacks.state import State
+
+
+class History(State):
+    """`epochs` has what was logged by the end of each epoch. Unlike a logger's file, it resumes with the checkpoint."""
+
+    role = "history"
+    order = 99
+
+    def __init__(self) -> None:
+        self.epochs: list[dict[str, float]] = []
+
+    def reset(self, method: LightningModule) -> None:
+        self.epochs = []
+
+    def on_train_epoch_end(self, trainer: Trainer, module: LightningModule) -> None:
+        if self.epochs and self.epochs[-1]["step"] == trainer.global_step:
+            return  # Lightning ends an epoch again when it resumes from that end
+        logged = {name: float(value) for name, value in trainer.callback_metrics.items()}
+        self.epochs.append({"step": trainer.global_step} | {k: v for k, v in logged.items() if "train/" not in k})
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"epochs": self.epochs}

@@ -1,0 +1,43 @@
+"""One cell of a table, described completely and as plain data."""
+
+import hashlib
+import json
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Stage:
+    """One fit: a module's class name and arguments, its DataModule's arguments, and a length. No length is no fit."""
+
+    method: str
+    data: dict[str, Any]
+    options: dict[str, Any] = field(default_factory=dict)
+    epochs: int | None = None
+    steps: int | None = None
+
+
+@dataclass(frozen=True)
+class Run:
+    """Train a source model, adapt it and test the last step. `model` holds `Classifier.from_timm`'s arguments."""
+
+    datamodule: str
+    model: dict[str, Any]
+    source: Stage
+    target: Stage
+    seed: int
+    precision: str
+
+    @property
+    def key(self) -> str:
+        """Names the run's record, so that a run with any other setting is never mistaken for it."""
+        return _digest(asdict(self))
+
+    @property
+    def source_key(self) -> str:
+        """Names the source model, which every run with the same one shares."""
+        return _digest(asdict(self) | {"target": None})
+
+
+def _digest(settings: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:12]
