@@ -1,21 +1,19 @@
 """How a classifier's layers are put together, as data from which they can be built again."""
 
-import re
 from dataclasses import dataclass, field
 from typing import Any
 
-import timm
+import torch
 from torch import nn
 
-from sfda_lightning.models import layers
+from sfda_lightning.models import headless, layers, libraries
 
-# A description may come from a stranger, and timm's other arguments can read files or reach a hub.
-TIMM_OPTIONS = {"img_size", "num_classes", "global_pool", "drop_rate", "drop_path_rate"}
+CUSTOM = "custom"
 
 
 @dataclass(frozen=True)
 class Architecture:
-    """A library's network, followed by our bottleneck and head or split at its own last layer."""
+    """A network that is either followed by our bottleneck and head, or split at its own last layer."""
 
     library: str  # "timm", "torchvision", "transformers", or "custom" for the user's own class
     name: str
@@ -25,28 +23,36 @@ class Architecture:
     wide_neck: bool = False
     head: str | None = None  # a wrapped network's name for its last linear layer
 
+    def build(self, classes: int, module: nn.Module | None = None) -> tuple[nn.Module, nn.Module, nn.Module]:
+        """An encoder, bottleneck and head whose weights are still to be filled."""
+        if self.head is None:
+            backbone = libraries.timm_network(self.name, self.options)
+            return backbone, *self.top(backbone, classes)
+        if module is not None:
+            encoder, head = headless.split(headless.private_copy(module), self.head)
+            return encoder, nn.Identity(), head
+        if self.library == CUSTOM:
+            raise ValueError(
+                f"This model wraps a {self.name} that no library can build from a description. "
+                "Build one as you did before, with any weights, and pass it: Classifier.load(path, module=network)."
+            )
+        encoder, head = headless.split(libraries.create(self.library, self.name, self.options), self.head)
+        if head.out_features != classes:  # the user replaced it
+            head = nn.Linear(head.weight.shape[1], classes)  # type: ignore[index]
+        return encoder, nn.Identity(), head
 
-def check_timm_name(name: str) -> None:
-    if not re.fullmatch(r"[\w.-]+", name) or not timm.is_model(name):
-        raise ValueError(
-            f"timm {timm.__version__} has no model named {name!r}. timm.list_models(pretrained=True) lists the names."
-        )
+    def top(self, backbone: Any, classes: int) -> tuple[nn.Module, nn.Module]:
+        """A new bottleneck and head for a timm backbone."""
+        if type(self.bottleneck) is not int or self.bottleneck < 1:
+            raise ValueError(f"bottleneck is a width: a positive integer, not {self.bottleneck!r}.")
+        bottleneck = layers.bottleneck(backbone.head_hidden_size, self.bottleneck, self.wide_neck)
+        return bottleneck, layers.WeightNormLinear(self.bottleneck, classes)
 
+    @property
+    def memory_format(self) -> torch.memory_format:
+        return torch.channels_last if self.channels_last else torch.contiguous_format
 
-def timm_network(name: str, options: dict[str, Any], pretrained: bool = False) -> Any:
-    check_timm_name(name)
-    if unknown := options.keys() - TIMM_OPTIONS:
-        raise ValueError(f"Unsupported timm options {sorted(unknown)}. The supported ones are {sorted(TIMM_OPTIONS)}.")
-    return timm.create_model(name, pretrained=pretrained, **options)
-
-
-def top(backbone: Any, width: int, classes: int, wide_neck: bool) -> tuple[nn.Module, nn.Module]:
-    """A new bottleneck and head for a timm backbone."""
-    return layers.bottleneck(backbone.head_hidden_size, width, wide_neck), layers.WeightNormLinear(width, classes)
-
-
-def build(architecture: Architecture, classes: int, module: nn.Module | None) -> tuple[nn.Module, nn.Module, nn.Module]:
-    """An untrained encoder, bottleneck and head."""
-    assert architecture.bottleneck
-    backbone = timm_network(architecture.name, architecture.options)
-    return backbone, *top(backbone, architecture.bottleneck, classes, architecture.wide_neck)
+    def arrange(self, encoder: nn.Module) -> None:
+        """Lay out the convolutions' weights as their inputs will be."""
+        for convolution in layers.convolutions(encoder):
+            convolution.to(memory_format=self.memory_format)  # type: ignore[call-overload]

@@ -8,11 +8,10 @@ import timm
 import torch
 from torch import Tensor, nn
 
-from sfda_lightning.models import architecture as architectures
-from sfda_lightning.models import layers, model_file
+from sfda_lightning.models import headless, layers, libraries, model_file, onnx_export, shot_files, wrapping
 from sfda_lightning.models.architecture import Architecture
 from sfda_lightning.models.model_file import Description, class_names
-from sfda_lightning.models.preprocessing import Preprocessing, resize_for
+from sfda_lightning.models.preprocessing import Preprocessing, per_channel, resize_for
 
 
 class Classifier(nn.Module):
@@ -35,15 +34,13 @@ class Classifier(nn.Module):
         self.weights_tag = description.weights_tag
         for name in ("mean", "std"):
             self.register_buffer(name, torch.tensor(getattr(self.preprocessing, name)).view(3, 1, 1), persistent=False)
-        if self.architecture.channels_last:
-            for convolution in layers.convolutions(encoder):
-                convolution.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.architecture.arrange(encoder)
 
     def features(self, images: Tensor) -> Tensor:
         """What the head sees. Only the encoder runs in mixed precision."""
         self._check(images)
-        layout = torch.channels_last if self.architecture.channels_last else torch.contiguous_format
-        encoded = self.encoder(((images.to(self.mean.dtype) - self.mean) / self.std).contiguous(memory_format=layout))
+        normalised = (images.to(self.mean.dtype) - self.mean) / self.std
+        encoded = self.encoder(normalised.contiguous(memory_format=self.architecture.memory_format))
         with torch.autocast(images.device.type, enabled=False):
             return self.bottleneck(encoded.to(self.mean.dtype))
 
@@ -85,22 +82,60 @@ class Classifier(nn.Module):
         `options` go to timm: `global_pool`, `drop_rate`, `drop_path_rate`.
         """
         classes = class_names(classes)
-        architectures.check_timm_name(name)
+        libraries.check_timm_name(name)
         config = timm.models.get_pretrained_cfg(name) or timm.models.PretrainedCfg()
         size = config.input_size[-1] if image_size is None else image_size
-        preprocessing = Preprocessing(
-            size,
-            resize_for(size),
-            tuple(config.mean if mean is None else mean),
-            tuple(config.std if std is None else std),
-        )
+        mean = per_channel("mean", config.mean if mean is None else mean)
+        std = per_channel("std", config.std if std is None else std)
+        preprocessing = Preprocessing(size, resize_for(size), mean, std)
         if config.tag:  # timm's default tag may change
             name = f"{config.architecture}.{config.tag}"
         options |= {"num_classes": 0} | ({"img_size": size} if config.fixed_input_size else {})
-        backbone = architectures.timm_network(name, options, pretrained)
+        backbone = libraries.timm_network(name, options, pretrained)
         architecture = Architecture("timm", name, options, layers.is_convolutional(backbone), bottleneck, wide_neck)
         description = Description(architecture, classes, preprocessing, name if pretrained else None)
-        return cls(backbone, *architectures.top(backbone, bottleneck, len(classes), wide_neck), description)
+        return cls(backbone, *architecture.top(backbone, len(classes)), description)
+
+    @classmethod
+    def wrap(
+        cls,
+        module: nn.Module,
+        classes: Sequence[str] | None = None,
+        *,
+        processor: Any = None,
+        weights: Any = None,
+        image_size: int | None = None,
+        mean: Sequence[float] | None = None,
+        std: Sequence[float] | None = None,
+        resize: int | None = None,
+        keep_aspect: bool | None = None,
+        interpolation: str | None = None,
+    ) -> Self:
+        """A copy of a trained network that ends in a linear layer, with the same logits, on the CPU and in eval mode.
+
+        Preprocessing comes from timm's config, a Hugging Face `processor` (by default the model's own) or torchvision's
+        `weights`; the arguments after those override it. `classes` default to a Hugging Face model's `id2label`.
+        """
+        if isinstance(module, Classifier):
+            raise TypeError("This is a Classifier already. Use it as it is.")
+        settings = {"image_size": image_size, "resize": resize, "keep_aspect": keep_aspect}
+        pixels = {"mean": mean, "std": std, "interpolation": interpolation}
+        encoder, head, description = wrapping.take_apart(module, classes, processor, weights, settings | pixels)
+        return cls(encoder, nn.Identity(), head, description).eval()
+
+    @classmethod
+    def from_shot(cls, folder: str | os.PathLike[str], classes: Sequence[str], image_size: int = 224) -> Self:
+        """The ResNet in a folder with SHOT's `source_F.pt`, `source_B.pt` and `source_C.pt`, in eval mode."""
+        weights, classes = shot_files.read(folder), class_names(classes)
+        count, width = weights["head.weight_v"].shape
+        if count != len(classes):
+            raise ValueError(
+                f"The model gives {count} logits, but classes has {len(classes)} names. Give one for each."
+            )
+        with torch.random.fork_rng(devices=[]):
+            model = cls.from_timm(shot_files.resnet_name(weights), classes, image_size, False, bottleneck=width)
+        model_file.fill(model, weights, folder)
+        return model.eval()
 
     def describe(self) -> str:
         """Everything but the weights, as JSON."""
@@ -108,10 +143,10 @@ class Classifier(nn.Module):
 
     @classmethod
     def from_description(cls, text: str, module: nn.Module | None = None) -> Self:
-        """An untrained model of the shape that `describe` gave. It downloads nothing and draws no random numbers."""
+        """An untrained model of the shape that `describe` gave. It downloads nothing, and keeps the random state."""
         description = Description.from_json(text)
         with torch.random.fork_rng(devices=[]):
-            return cls(*architectures.build(description.architecture, len(description.classes), module), description)
+            return cls(*description.architecture.build(len(description.classes), module), description)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the weights and the description to one safetensors file, atomically."""
@@ -124,3 +159,23 @@ class Classifier(nn.Module):
         model = cls.from_description(description, module)
         model_file.fill(model, weights, path)
         return model.eval()
+
+    def unwrap(self) -> nn.Module:
+        """A copy of a wrapped network in its original class, with the present weights. It takes normalised images."""
+        if not isinstance(self.encoder, headless.Headless):
+            raise ValueError("Only a model from Classifier.wrap has an original class. Use save or export_onnx.")
+        return headless.join(self.encoder, self.head)
+
+    def export_shot(self, folder: str | os.PathLike[str]) -> None:
+        """Write a ResNet from `from_shot` or `from_timm` as SHOT's three files. It overwrites none."""
+        layout = self.architecture
+        if layout.head or layout.wide_neck or layout.name.partition(".")[0] not in shot_files.RESNETS.values():
+            raise ValueError("SHOT's files hold only a plain ResNet with a bottleneck. Use save or export_onnx.")
+        shot_files.write(folder, self.state_dict())
+
+    def export_onnx(self, path: str | os.PathLike[str], photos: bool = False) -> None:
+        """Write an ONNX model from `images` to `logits`, for any batch size and with the normalisation inside.
+
+        It takes what this model takes or, with `photos`, 8-bit B x H x W x 3 images of any size, to resize and crop.
+        """
+        onnx_export.export(self, path, self.classes, self.preprocessing, photos)

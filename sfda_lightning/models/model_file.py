@@ -7,7 +7,6 @@ from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor, nn
@@ -89,9 +88,12 @@ def read(path: str | os.PathLike[str]) -> tuple[str, dict[str, Tensor]]:
         ) from error
 
 
-def fill(module: nn.Module, weights: Mapping[str, torch.Tensor], source: str | os.PathLike[str]) -> None:
+def fill(module: nn.Module, weights: Mapping[str, Tensor], source: str | os.PathLike[str]) -> None:
     """Load every weight, or say which do not fit."""
+    state = module.state_dict()  # for the layers' version numbers, which some refuse to load without
+    state.clear()
+    state.update(weights)
     try:
-        module.load_state_dict(weights)
+        module.load_state_dict(state)
     except RuntimeError as error:
         raise ValueError(f"The weights in {source} do not fit the network. {str(error)[:600]}") from error

@@ -1,0 +1,159 @@
+"""Reading preprocessing and class names from the configs that other libraries keep."""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from PIL import Image
+from torch import nn
+from torchvision.transforms import functional as vision
+
+from sfda_lightning.models.model_file import class_names
+from sfda_lightning.models.preprocessing import Preprocessing, resize_for
+
+Settings = dict[str, Any]  # some of Preprocessing's fields
+
+REQUIRED = ("image_size", "mean", "std")
+ADVICE = (
+    "Say how images were prepared in training: image_size=, mean= and std= (for pixels in 0..1), and if you know them "
+    "resize= and keep_aspect=. For a torchvision model you can pass weights=, such as ResNet18_Weights.IMAGENET1K_V1, "
+    "and for a Hugging Face model processor=."
+)
+
+
+def preprocessing_of(network: nn.Module, processor: Any, weights: Any, given: Settings) -> Preprocessing:
+    """The settings in the model's config, each overridden by what the caller has given."""
+    given = {key: value for key, value in given.items() if value is not None}
+    if processor is not None and weights is not None:
+        raise ValueError("Pass processor= or weights=, not both.")
+    if weights is not None:
+        found = _from_torchvision(weights)
+    elif processor is not None:
+        found = _from_processor(processor)
+    elif config := getattr(network, "pretrained_cfg", None):
+        found = _from_timm(config, network, given)
+    elif getattr(network, "name_or_path", "") and not given.keys() >= set(REQUIRED):
+        found = _from_processor(_find_processor(str(network.name_or_path)))
+    else:
+        found = {}
+    settings = found | given
+    if missing := [key for key in REQUIRED if key not in settings]:
+        raise ValueError(f"{type(network).__name__} does not record its {', '.join(missing)}. {ADVICE}")
+    size = settings["image_size"]
+    if "resize" not in given and isinstance(size, int):  # at another size, crop the same share
+        settings["resize"] = size * found["resize"] // found["image_size"] if "resize" in found else resize_for(size)
+    return Preprocessing(**{"resize": size} | settings)
+
+
+def _from_torchvision(weights: Any) -> Settings:
+    preset = getattr(weights, "transforms", weights)
+    if not isinstance(preset, nn.Module) and callable(preset):
+        preset = preset()
+    if not hasattr(preset, "crop_size"):
+        raise TypeError(f"weights= takes one of torchvision's weights or its transforms(), not {weights!r}. {ADVICE}")
+    return {
+        "image_size": preset.crop_size[0],
+        "resize": preset.resize_size[0],
+        "mean": preset.mean,
+        "std": preset.std,
+        "interpolation": preset.interpolation.value,
+        "keep_aspect": True,
+    }
+
+
+def _from_timm(config: dict[str, Any], network: nn.Module | None, given: Settings) -> Settings:
+    settings = {key: config[key] for key in ("mean", "std", "interpolation") if key in config}
+    shape = config["input_size"][1:]
+    if config.get("fixed_input_size"):  # `img_size=` changes the network and not its config
+        shape = getattr(getattr(network, "patch_embed", None), "img_size", None) or shape
+    share, mode = config.get("crop_pct") or 0.875, config.get("crop_mode") or "center"
+    if mode == "border" or share > 1:
+        if "resize" not in given:
+            raise ValueError("This model's config pads images, which is not supported. Pass resize= to crop instead.")
+    elif shape[0] == shape[1]:
+        settings["resize"] = math.floor(shape[0] / share)
+    if shape[0] == shape[1]:
+        settings["image_size"] = shape[0]
+    return settings | {"keep_aspect": mode != "squash"}
+
+
+def _find_processor(name_or_path: str) -> Any:
+    from transformers import AutoImageProcessor
+
+    try:
+        return AutoImageProcessor.from_pretrained(name_or_path, trust_remote_code=False)
+    except (OSError, ValueError) as error:
+        raise ValueError(f"Found no image processor for {name_or_path!r}. {ADVICE}") from error
+
+
+def _from_processor(processor: Any) -> Settings:
+    processor = getattr(processor, "image_processor", processor)
+    if hasattr(processor, "data_config"):  # transformers' shell around a timm model
+        return _from_timm(processor.data_config, None, {})
+    unsupported = f"{type(processor).__name__} does more than resize, crop and normalise a square RGB image. {ADVICE}"
+    try:
+        settings = _read_processor(processor)
+        preprocessing = Preprocessing(**settings)
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise ValueError(unsupported) from error
+    if not _acts_like(processor, preprocessing):
+        raise ValueError(unsupported)
+    return settings
+
+
+def _read_processor(processor: Any) -> Settings:
+    keep_aspect = bool(processor.size.get("shortest_edge"))
+    size = resize = processor.size["shortest_edge" if keep_aspect else "height"]
+    if cropped := getattr(processor, "do_center_crop", False):
+        size = processor.crop_size["height"]
+    if share := getattr(processor, "crop_pct", None):
+        if cropped or size < 384:
+            resize = int(resize / share)
+        else:  # ConvNeXt's processor, which ResNets use too, squeezes large images
+            keep_aspect = False
+    scale = 255 * processor.rescale_factor if processor.do_rescale else 255
+    mean, std = (processor.image_mean, processor.image_std) if processor.do_normalize else (0, 1)
+    return {
+        "image_size": size,
+        "resize": resize,
+        "mean": tuple(np.broadcast_to(mean, 3) / scale),
+        "std": tuple(np.broadcast_to(std, 3) / scale),
+        "interpolation": Image.Resampling(processor.resample).name.lower(),
+        "keep_aspect": keep_aspect,
+    }
+
+
+def _acts_like(processor: Any, preprocessing: Preprocessing) -> bool:
+    """Processors differ in what their settings mean, so try one on an image whose colours tell each pixel's place."""
+    ramp = Image.linear_gradient("L")
+    image = Image.merge("RGB", [ramp, ramp.rotate(90), Image.new("L", ramp.size, 200)]).resize((600, 400))
+    side = preprocessing.resize
+    resized = image.resize((side * 3 // 2 if preprocessing.keep_aspect else side, side))
+    ours = vision.to_tensor(vision.center_crop(resized, preprocessing.image_size)).numpy()
+    normalised = processor(image, return_tensors="pt")["pixel_values"][0].numpy()
+    if normalised.shape != ours.shape:
+        return False
+    theirs = normalised * np.reshape(preprocessing.std, (3, 1, 1)) + np.reshape(preprocessing.mean, (3, 1, 1))
+    return bool(np.abs(theirs - ours).max() < 0.01 + 1 / side)  # a crop may round the other way
+
+
+def classes_of(network: nn.Module, given: Sequence[str] | None, count: int) -> list[str]:
+    """The caller's names for the `count` logits, or else those in a Hugging Face config."""
+    labels = getattr(getattr(network, "config", None), "id2label", None) or {}
+    own = [str(labels[index]) for index in sorted(labels, key=int)]
+    if len(own) != count or all(re.fullmatch(r"LABEL_\d+", name) for name in own):
+        own = []
+    if given is None:
+        if not own:
+            raise ValueError(f"The model does not name its classes. Pass classes=, {count} names in the logits' order.")
+        uses = Counter(own)  # ImageNet has two kinds of crane
+        return class_names([f"{name} ({index})" if uses[name] > 1 else name for index, name in enumerate(own)])
+    classes = class_names(given)
+    if len(classes) != count:
+        raise ValueError(f"The model gives {count} logits, but classes has {len(classes)} names. Give one for each.")
+    if classes != own and sorted(classes) == sorted(own):
+        raise ValueError("classes has the names in the model's id2label, in another order. Leave classes out.")
+    return classes

@@ -1,0 +1,88 @@
+"""Exporting a classifier to ONNX with its preprocessing inside."""
+
+import copy
+import json
+import os
+from typing import Any
+
+import torch
+from torch import nn
+
+from sfda_lightning.files import atomic
+from sfda_lightning.models.preprocessing import Preprocessing
+
+OPSET = 20
+RESIZE_MODES = {"bilinear": "linear", "bicubic": "cubic"}
+
+
+def export(
+    model: nn.Module, path: str | os.PathLike[str], classes: list[str], preprocessing: Preprocessing, photos: bool
+) -> None:
+    try:
+        import onnx
+        import onnxscript  # noqa: F401  torch's exporter needs it
+    except ImportError as error:
+        raise ImportError("Export needs onnx and onnxscript. Install sfda-lightning[onnx].") from error
+    if photos and preprocessing.interpolation not in RESIZE_MODES:
+        raise ValueError(f"ONNX cannot resize with {preprocessing.interpolation}. Export without photos=True.")
+    size = preprocessing.image_size
+    program = torch.onnx.export(
+        copy.deepcopy(model).cpu().float().eval(),
+        (torch.zeros(2, 3, size, size),),
+        input_names=["crops" if photos else "images"],
+        output_names=["logits"],
+        dynamic_shapes=({0: "batch"},),
+        opset_version=OPSET,
+        verbose=False,
+    )
+    assert program is not None
+    proto = program.model_proto
+    for node in proto.graph.node:
+        del node.metadata_props[:]  # stack traces, with this computer's paths
+    if photos:
+        front = onnx.parser.parse_graph(_resize_and_crop(preprocessing))
+        _prepend(proto.graph, onnx.compose.add_prefix_graph(front, "photo/", rename_inputs=False, rename_outputs=False))
+    onnx.helper.set_model_props(proto, {"classes": json.dumps(classes)})
+    with atomic(path) as temporary:
+        onnx.save(proto, temporary, format="protobuf")
+
+
+def _resize_and_crop(preprocessing: Preprocessing) -> str:
+    """A graph, in ONNX's text form, that does what Pillow and the test view do."""
+    side, size = preprocessing.resize, preprocessing.image_size
+    mode = RESIZE_MODES[preprocessing.interpolation]
+    margin = round((side - size) / 2)
+    return f"""
+        photos (uint8[batch, height, width, 3] images) => (float[batch, 3, {size}, {size}] crops) <
+            int64[2] side = {{{side}, {side}}}, int64[2] size = {{{size}, {size}}}, int64 margin = {{{margin}}},
+            int64[2] axes = {{2, 3}}, float half = {{0.5}}, float black = {{0}}, float white = {{255}}
+        > {{
+            planes = Transpose <perm = [0, 3, 1, 2]> (images)
+            floats = Cast <to = 1> (planes)
+            lengths = Shape <start = 2> (floats)
+            divisor = {"ReduceMin" if preprocessing.keep_aspect else "Identity"} (lengths)
+            products = Mul (lengths, side)
+            new_lengths = Div (products, divisor)
+            resized = Resize <
+                axes = [2, 3], mode = "{mode}", antialias = 1, cubic_coeff_a = -0.5, exclude_outside = 1
+            > (floats, "", "", new_lengths)
+            excess = Sub (new_lengths, side)
+            excess_floats = Cast <to = 1> (excess)
+            halves = Mul (excess_floats, half)
+            rounded_halves = Round (halves)
+            corner = Cast <to = 7> (rounded_halves)
+            starts = Add (corner, margin)
+            ends = Add (starts, size)
+            cropped = Slice (resized, starts, ends, axes)
+            clipped = Clip (cropped, black, white)
+            levels = Round (clipped)
+            crops = Div (levels, white)
+        }}"""
+
+
+def _prepend(graph: Any, front: Any) -> None:
+    nodes = [*front.node, *graph.node]
+    del graph.node[:]
+    graph.node.extend(nodes)
+    graph.initializer.extend(front.initializer)
+    graph.input[0].CopyFrom(front.input[0])
