@@ -1,0 +1,7 @@
+"""What adaptation changed: a table of predictions, an HTML report, and the same in Weights & Biases."""
+
+from sfda_lightning.reporting.callback import WriteReport
+from sfda_lightning.reporting.predictions import Prediction, read_predictions, write_predictions
+from sfda_lightning.reporting.report import Report
+
+__all__ = ["Prediction", "Report", "WriteReport", "read_predictions", "write_predictions"]

@@ -1,0 +1,102 @@
+"""What a report is made of. The HTML page and W&B show the same blocks."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal, NamedTuple
+
+Kind = Literal["text", "count", "share", "number"]
+
+
+def readable(name: str) -> str:
+    """The name as valid Unicode, with a file name's undecodable bytes spelt as in `predictions.csv`."""
+    return name.encode("utf-8", "backslashreplace").decode()
+
+
+class Measure(NamedTuple):
+    """One number of the summary."""
+
+    key: str
+    title: str
+    kind: Kind
+    before: float | None
+    after: float
+
+
+class Column(NamedTuple):
+    """With `bar`, the values are also drawn, in the colour of "before" or "after"."""
+
+    title: str
+    kind: Kind = "text"
+    bar: str = ""
+
+
+class Card(NamedTuple):
+    """One image of a gallery. `position` is its place among the report's images."""
+
+    position: int
+    path: str
+    before: str
+    before_confidence: float
+    after: str
+    after_confidence: float
+    label: str | None
+    jpeg: bytes
+
+
+@dataclass(frozen=True)
+class Table:
+    shape: ClassVar = "table"
+    key: str
+    title: str
+    columns: Sequence[Column]
+    rows: Sequence[Sequence[Any]]
+
+    @property
+    def longest_bar(self) -> float:
+        drawn = [at for at, column in enumerate(self.columns) if column.bar]
+        return max((row[at] for row in self.rows for at in drawn), default=0) or 1
+
+
+@dataclass(frozen=True)
+class Gallery:
+    shape: ClassVar = "gallery"
+    key: str
+    title: str
+    cards: Sequence[Card]
+
+
+@dataclass(frozen=True)
+class Chart:
+    """A picture without words, so that no name depends on a font or a parser."""
+
+    key: str
+    title: str
+    png: bytes
+
+
+@dataclass(frozen=True)
+class Charts:
+    """Charts side by side. `legend` has pairs of a colour and its meaning."""
+
+    shape: ClassVar = "charts"
+    charts: Sequence[Chart]
+    legend: Sequence[tuple[str, str]] = ()
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """A chart whose rows and columns are classes. `names` has each row's number and name, if they are few."""
+
+    shape: ClassVar = "matrix"
+    chart: Chart
+    names: Sequence[tuple[int, str]]
+
+
+Block = Table | Gallery | Charts | Matrix
+
+
+@dataclass(frozen=True)
+class Section:
+    title: str
+    text: str
+    blocks: Sequence[Block]

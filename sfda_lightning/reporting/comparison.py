@@ -1,0 +1,87 @@
+"""Two models' answers about the same images."""
+
+import io
+from collections.abc import Sequence
+
+import torch
+from PIL import Image
+from torch import Tensor
+
+from sfda_lightning.callbacks.evaluation import UNKNOWN
+from sfda_lightning.data.base import LabelledImages
+from sfda_lightning.data.batch import UNLABELLED
+from sfda_lightning.functional.metrics import decide
+from sfda_lightning.outputs import Outputs
+from sfda_lightning.reporting.blocks import Card, readable
+
+THUMBNAIL = 160
+
+
+class Answers:
+    """One model's outputs on the CPU, in the images' order, with each image's class and highest probability."""
+
+    def __init__(self, outputs: Outputs, when: str, count: int, classes: int, open_set: bool) -> None:
+        outputs = Outputs(*(column.detach().cpu() for column in outputs))
+        indices, order = outputs.indices.sort()
+        if not torch.equal(indices, torch.arange(count)) or outputs.logits.shape != (count, classes):
+            raise ValueError(
+                f"`{when}` must have {classes} logits for each of the {count} images once, but its logits have the "
+                f"shape {tuple(outputs.logits.shape)}. Use `Outputs.join(trainer.predict(method, data))`."
+            )
+        self.outputs = outputs if torch.equal(indices, outputs.indices) else outputs.rows(order)
+        self.confidences = self.outputs.probabilities.amax(1)
+        if self.confidences.isnan().any() or not outputs.features.isfinite().all():
+            raise ValueError(f"`{when}` holds outputs that are not finite. Check that model's weights.")
+        self.predictions = decide(self.outputs.logits, open_set)
+        self.counts = torch.bincount(self.predictions, minlength=classes + open_set)
+
+
+class Comparison:
+    """The images, their labels where they have any, and the answers `before` and `after` adaptation."""
+
+    def __init__(
+        self,
+        images: LabelledImages,
+        paths: Sequence[str],
+        classes: Sequence[str],
+        open_set: bool,
+        before: Outputs,
+        after: Outputs,
+    ) -> None:
+        self.images, self.paths, self.open_set = images, paths, open_set
+        self.classes = [readable(name) for name in classes]
+        self.names = self.classes + [UNKNOWN] * open_set
+        self.before = Answers(before, "before", len(images), len(classes), open_set)
+        self.after = Answers(after, "after", len(images), len(classes), open_set)
+        self.changed = self.before.predictions != self.after.predictions
+        self.labels = images.labels
+        self.labelled = self.labels != UNLABELLED
+
+    def __len__(self) -> int:
+        return len(self.images)
+
+    def card(self, at: int) -> Card:
+        image = Image.fromarray(self.images[[at]].images[0].permute(1, 2, 0).numpy())
+        image.thumbnail((THUMBNAIL, THUMBNAIL))
+        image.save(jpeg := io.BytesIO(), "JPEG", quality=85)
+        return Card(
+            position=at,
+            path=readable(self.paths[at]),
+            before=self.names[self.before.predictions[at]],
+            before_confidence=float(self.before.confidences[at]),
+            after=self.names[self.after.predictions[at]],
+            after_confidence=float(self.after.confidences[at]),
+            label=self.names[self.labels[at]] if self.labelled[at] else None,
+            jpeg=jpeg.getvalue(),
+        )
+
+
+def sample(chosen: Tensor, count: int) -> Tensor:
+    """Up to `count` random positions where `chosen` is true. They are the same in every call."""
+    positions = chosen.nonzero().flatten()
+    return positions[torch.randperm(len(positions), generator=torch.Generator().manual_seed(0))[:count]]
+
+
+def highest(values: Tensor, count: int | None = None) -> Tensor:
+    """The positions of the `count` highest values, highest first. Ties keep their order."""
+    return values.argsort(descending=True, stable=True)[:count]

@@ -1,0 +1,160 @@
+"""The parts of the report that compare the two models' answers."""
+
+import torch
+from torch import Tensor
+
+from sfda_lightning.functional.metrics import accuracies, class_accuracies
+from sfda_lightning.functional.scores import effective_classes
+from sfda_lightning.reporting import figures
+from sfda_lightning.reporting.blocks import Block, Chart, Charts, Column, Gallery, Kind, Matrix, Measure, Section, Table
+from sfda_lightning.reporting.comparison import Comparison, highest, sample
+
+CARDS = 18  # in a gallery
+MAPPED = 1200  # images in a t-SNE map
+PAIRS = 50  # rows in a table of pairs of classes
+NAMED = 32  # the most rows of a matrix that have room for a name
+ACCURACIES = {"accuracy": "Accuracy", "mean_class_accuracy": "Mean class accuracy", "hos": "Open-set HOS"}
+
+
+def summary(both: Comparison) -> list[Measure]:
+    measures = []
+    if both.labelled.any():
+        before, after = (
+            accuracies(answers.predictions[both.labelled], both.labels[both.labelled], len(both.classes), both.open_set)
+            for answers in (both.before, both.after)
+        )
+        measures += [
+            Measure(key, title, "share", float(before[key]), float(after[key]))
+            for key, title in ACCURACIES.items()
+            if key in after and after[key].isfinite()
+        ]
+    confidences = [float(side.confidences.mean()) for side in (both.before, both.after)]
+    spreads = [float(effective_classes(side.outputs.logits)) for side in (both.before, both.after)]
+    return [
+        *measures,
+        Measure("changed", "Predictions changed", "share", None, float(both.changed.double().mean())),
+        Measure("confidence", "Mean confidence", "share", *confidences),
+        Measure("effective_classes", "Effective classes", "number", *spreads),
+    ]
+
+
+def accuracy(both: Comparison) -> Section | None:
+    if not both.labelled.any():
+        return None
+    labels, count = both.labels[both.labelled], len(both.names)
+    before, after = both.before.predictions[both.labelled], both.after.predictions[both.labelled]
+    sizes = torch.bincount(labels, minlength=count)
+    old, new = (class_accuracies(predictions, labels, count) for predictions in (before, after))
+    rows = [
+        (at, both.names[at], int(sizes[at]), float(old[at]), float(new[at]))
+        for at in highest(-new).tolist()
+        if sizes[at]
+    ]
+    columns = [Column("#", "count"), Column("Class"), Column("Images", "count"), *_before_and_after("share")]
+    blocks: list[Block] = [Table("class_accuracy", "Accuracy of each class, lowest first", columns, rows)]
+    if (wrong := after != labels).any():
+        blocks += [
+            _pairs("confusions", "The commonest confusions", ("Label", "Predicted"), both.names, labels, after, before),
+            _confusion_matrix(labels, after, wrong, both.names),
+        ]
+    fixed, broken = int(((before != labels) & ~wrong).sum()), int(((before == labels) & wrong).sum())
+    text = (
+        f"{len(labels):,} of the {len(both):,} images have a label, which training never saw. "
+        f"Of those, {fixed:,} became right and {broken:,} became wrong."
+    )
+    return Section("Accuracy", text, blocks)
+
+
+def _confusion_matrix(labels: Tensor, predictions: Tensor, wrong: Tensor, names: list[str]) -> Matrix:
+    shown = torch.bincount(torch.cat([labels[wrong], predictions[wrong]]), minlength=len(names))
+    shown = highest(shown, NAMED).sort().values.tolist()
+    counts = [torch.bincount(predictions[labels == at], minlength=len(names)) for at in shown]
+    shares = torch.stack([row[shown] / row.sum().clamp(min=1) for row in counts])
+    title = "Confusions after adaptation: the share of each label (row) given to each class (column)"
+    if len(shown) < len(names):
+        title += f", for the {len(shown)} classes most often confused"
+    chart = Chart("confusion_matrix", title, figures.matrix(shares, shown, signed=False))
+    return Matrix(chart, [(at, names[at]) for at in shown])
+
+
+def predicted_classes(both: Comparison) -> Section:
+    before, after = both.before.counts, both.after.counts
+    rows = [(at, both.names[at], int(before[at]), int(after[at])) for at in highest((after - before).abs()).tolist()]
+    columns = [Column("#", "count"), Column("Class"), *_before_and_after("count")]
+    blocks = [Table("predicted_classes", "Images given to each class, largest change first", columns, rows)]
+    if both.changed.any():
+        moved = both.before.predictions, both.after.predictions
+        blocks.append(_pairs("moves", "The commonest changes", ("Before", "After"), both.names, *moved))
+    used = [int(counts[: len(both.classes)].count_nonzero()) for counts in (before, after)]
+    text = (
+        f"Of the model's {len(both.classes):,} classes, {used[0]:,} were predicted before adaptation and {used[1]:,} "
+        "after. Compare the counts with what you know of your images."
+    )
+    return Section("Predicted classes", text, blocks)
+
+
+def _before_and_after(kind: Kind) -> list[Column]:
+    return [Column("Before", kind, "before"), Column("After", kind, "after")]
+
+
+def _pairs(
+    key: str,
+    title: str,
+    headings: tuple[str, str],
+    names: list[str],
+    first: Tensor,
+    second: Tensor,
+    earlier: Tensor | None = None,
+) -> Table:
+    """The commonest pairs of different classes, and how often each occurred when `second` was `earlier`."""
+    codes, counts = (first * len(names) + second)[first != second].unique(return_counts=True)
+    rows = []
+    for at in highest(counts, PAIRS):
+        one, other = divmod(int(codes[at]), len(names))
+        before = [] if earlier is None else [int(((first == one) & (earlier == other)).sum())]
+        rows.append((names[one], names[other], *before, int(counts[at])))
+    numbers = [Column("Images", "count", "after")] if earlier is None else _before_and_after("count")
+    return Table(key, title, [*map(Column, headings), *numbers], rows)
+
+
+def galleries(both: Comparison) -> Section:
+    changed, uncertain = sample(both.changed, CARDS).tolist(), highest(-both.after.confidences, CARDS).tolist()
+    total = int(both.changed.sum())
+    blocks = [Gallery("least_certain", "Least certain after adaptation", [both.card(at) for at in uncertain])]
+    if not total:
+        return Section("Images", "No prediction changed.", blocks)
+    title = "Changed predictions" + (f": {len(changed)} of {total:,}, drawn at random" if total > len(changed) else "")
+    text = (
+        "Each image has its class before adaptation, then its class after. If the new class is more often the right "
+        "one among the changed predictions, adaptation helped."
+    )
+    return Section("Images", text, [Gallery("changed", title, [both.card(at) for at in changed]), *blocks])
+
+
+def feature_maps(both: Comparison) -> Section | None:
+    if len(both) < 3:
+        return None
+    by_label = bool(both.labelled.all())
+    groups = both.labels if by_label else both.after.predictions
+    sizes = torch.bincount(groups)
+    largest = sorted(at for at in highest(sizes, len(figures.PALETTE)).tolist() if sizes[at])
+    colours = dict(zip(largest, figures.PALETTE.values(), strict=False))
+    # Among hundreds of classes, an even sample would leave each coloured one a few points.
+    coloured = torch.isin(groups, torch.tensor(largest))
+    front = sample(coloured, MAPPED - min(int((~coloured).sum()), MAPPED // 2))
+    rows = torch.cat([sample(~coloured, MAPPED - len(front)), front])
+    painted = [colours.get(group, figures.GREY) for group in groups[rows].tolist()]
+
+    old, new = both.before.outputs.features[rows], both.after.outputs.features[rows]
+    first = figures.feature_map(old, painted)
+    second = first if torch.equal(old, new) else figures.feature_map(new, painted)
+    legend = [(colour, both.names[at]) for at, colour in colours.items()]
+    text = f"t-SNE of the same {len(rows):,} images, coloured by "
+    text += "their label." if by_label else "their class after adaptation, which flatters the second map."
+    if not coloured.all():
+        legend.append((figures.GREY, "all other classes"))
+        text += f" The {len(largest)} largest classes have a colour"
+        text += ", and are sampled apart from the rest so that they show." if len(rows) < len(both) else "."
+    text += " Neighbours are alike to the model. The distances between groups mean little."
+    charts = [Chart("tsne_before", "Before adaptation", first), Chart("tsne_after", "After adaptation", second)]
+    return Section("Features", text, [Charts(charts, legend)])
