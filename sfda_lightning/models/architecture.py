@@ -38,7 +38,7 @@ class Architecture:
             )
         encoder, head = headless.split(libraries.create(self.library, self.name, self.options), self.head)
         if head.out_features != classes:  # the user replaced it
-            head = nn.Linear(head.weight.shape[1], classes)  # type: ignore[index]
+            head = nn.Linear(head.in_features, classes)
         return encoder, nn.Identity(), head
 
     def top(self, backbone: Any, classes: int) -> tuple[nn.Module, nn.Module]:
@@ -55,4 +55,4 @@ class Architecture:
     def arrange(self, encoder: nn.Module) -> None:
         """Lay out the convolutions' weights as their inputs will be."""
         for convolution in layers.convolutions(encoder):
-            convolution.to(memory_format=self.memory_format)  # type: ignore[call-overload]
+            convolution.to(memory_format=self.memory_format)

@@ -65,7 +65,7 @@ def _from_torchvision(weights: Any) -> Settings:
 
 
 def _from_timm(config: dict[str, Any], network: nn.Module | None, given: Settings) -> Settings:
-    settings = {key: config[key] for key in ("mean", "std", "interpolation") if key in config}
+    settings: Settings = {key: config[key] for key in ("mean", "std", "interpolation") if key in config}
     shape = config["input_size"][1:]
     if config.get("fixed_input_size"):  # `img_size=` changes the network and not its config
         shape = getattr(getattr(network, "patch_embed", None), "img_size", None) or shape

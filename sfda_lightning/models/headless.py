@@ -63,14 +63,14 @@ def private_copy(module: nn.Module) -> nn.Module:
     }
     network = copy.deepcopy(module, computed).cpu().float()
     for weight in network.parameters():
-        weight.data = weight.data.contiguous()
+        weight.data = weight.data.clone(memory_format=torch.contiguous_format)
         weight.grad = None
         weight.requires_grad_(weight.is_floating_point())
     network.eval()
     return network
 
 
-def split(network: nn.Module, head_name: str) -> tuple[Headless, nn.Module]:
+def split(network: nn.Module, head_name: str) -> tuple[Headless, Any]:
     """The encoder and the head. `network` is used up."""
     head: Any = dict(network.named_modules()).get(head_name)
     if not isinstance(head, nn.Linear | WeightNormLinear):

@@ -63,9 +63,9 @@ def _resize_and_crop(preprocessing: Preprocessing) -> str:
             divisor = {"ReduceMin" if preprocessing.keep_aspect else "Identity"} (lengths)
             products = Mul (lengths, side)
             new_lengths = Div (products, divisor)
-            resized = Resize <
-                axes = [2, 3], mode = "{mode}", antialias = 1, cubic_coeff_a = -0.5, exclude_outside = 1
-            > (floats, "", "", new_lengths)
+            new_height, new_width = Split <num_outputs = 2> (new_lengths)
+            {_resize("floats", "narrowed", 3, "new_width", mode)}
+            {_resize("narrowed", "resized", 2, "new_height", mode)}
             excess = Sub (new_lengths, side)
             excess_floats = Cast <to = 1> (excess)
             halves = Mul (excess_floats, half)
@@ -74,10 +74,18 @@ def _resize_and_crop(preprocessing: Preprocessing) -> str:
             starts = Add (corner, margin)
             ends = Add (starts, size)
             cropped = Slice (resized, starts, ends, axes)
-            clipped = Clip (cropped, black, white)
-            levels = Round (clipped)
-            crops = Div (levels, white)
+            crops = Div (cropped, white)
         }}"""
+
+
+def _resize(source: str, target: str, axis: int, length: str, mode: str) -> str:
+    """Pillow resizes one axis at a time, and goes back to 8 bits after each."""
+    return f"""
+        {target}_exact = Resize <
+            axes = [{axis}], mode = "{mode}", antialias = 1, cubic_coeff_a = -0.5, exclude_outside = 1
+        > ({source}, "", "", {length})
+        {target}_clipped = Clip ({target}_exact, black, white)
+        {target} = Round ({target}_clipped)"""
 
 
 def _prepend(graph: Any, front: Any) -> None:

@@ -24,7 +24,7 @@ def read(folder: str | os.PathLike[str]) -> dict[str, Tensor]:
     """The weights of the three files, under a Classifier's keys."""
     if missing := [name for name in PREFIXES if not Path(folder, name).is_file()]:
         raise FileNotFoundError(f"{folder} has no {', '.join(missing)}. Give the folder that holds SHOT's three files.")
-    weights = {}
+    weights: dict[str, Tensor] = {}
     for name, prefixes in PREFIXES.items():
         state = {key.removeprefix("module."): value for key, value in _state_dict(Path(folder, name)).items()}
         for theirs, ours in prefixes.items():
@@ -38,7 +38,7 @@ def write(folder: str | os.PathLike[str], weights: Mapping[str, Tensor]) -> None
     if existing := [name for name in PREFIXES if Path(folder, name).exists()]:
         raise FileExistsError(f"{folder} already holds {', '.join(existing)}. Give another folder.")
     for name, prefixes in PREFIXES.items():
-        state = {}
+        state: dict[str, Tensor] = {}
         for theirs, ours in prefixes.items():
             state |= _renamed(weights, ours, theirs)
         with atomic(Path(folder, name)) as temporary:

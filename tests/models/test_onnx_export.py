@@ -42,7 +42,8 @@ def test_photos_are_resized_and_cropped_as_by_pillow(tmp_path, keep_aspect, inte
     resize = v2.Resize(11 if keep_aspect else (11, 11), v2.InterpolationMode(interpolation))
     prepare = v2.Compose([resize, v2.CenterCrop(11), v2.CenterCrop(8), v2.PILToTensor()])
     for count, height, width in [(1, 30, 47), (3, 64, 21), (2, 11, 11), (1, 5, 9), (1, 11, 40), (1, 7, 40)]:
-        photos = np.random.default_rng(0).integers(40, 216, (count, height, width, 3), np.uint8)
+        photos = np.random.default_rng(0).integers(0, 256, (count, height, width, 3), np.uint8)
         expected = model(torch.stack([prepare(Image.fromarray(photo)) for photo in photos]) / 255)
         (logits,) = runtime.run(["logits"], {"images": photos})
-        torch.testing.assert_close(torch.from_numpy(logits), expected, rtol=0, atol=1.01)
+        # Each of the two passes may round the other way.
+        torch.testing.assert_close(torch.from_numpy(logits), expected, rtol=0, atol=2.01)

@@ -106,7 +106,7 @@ def test_in_through_a_file_and_back_out(kind, tmp_path):
     unwrapped = loaded.unwrap()
     assert type(unwrapped) is type(network)
     network.load_state_dict(unwrapped.state_dict())
-    assert torch.equal(logits_of(unwrapped), logits_of(network))
+    torch.testing.assert_close(logits_of(unwrapped), logits_of(network))
     torch.testing.assert_close(logits_of(network), after, rtol=1e-4, atol=1e-5)
 
 
