@@ -9,7 +9,7 @@ from sfda_lightning.data.files import file_entries
 from sfda_lightning.data.list_file import Listed, read_list
 from sfda_lightning.data.names import match_names
 
-_NUMBER = re.compile(r"\+?\d+(\.0*)?")
+_NUMBER = re.compile(r"\+?\d+(\.0*|(\.\d*)?[eE]\+\d\d)?")  # 12, 12.0, or 1.2e+01 as NumPy writes it
 
 
 class ImageListDataModule(DomainDataModule):

@@ -1,7 +1,9 @@
 """Reading a list of images, and finding its files."""
 
+import csv
 import re
 from collections import Counter
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,7 +17,8 @@ _LINE = re.compile(
     r"""(?:(?=[\s,;|])\s*[,;|]?\s*(?:"(?P<quoted>[^"]*)"|(?P<label>[^\t,;|"]*)))?""",
     re.IGNORECASE,
 )
-_HEADER = re.compile(r"""["']?(image|img|file|path)[ _]?(path|name|file|id)?["']?([\s,;|]+\D*)?""", re.IGNORECASE)
+_PATH_COLUMN = re.compile(r"(image|img|file|path)[ _]?(path|name|file)?", re.IGNORECASE)
+_LABEL_COLUMN = re.compile(r"(label|class|category|target)[ _]?(name|id|index)?", re.IGNORECASE)
 _NUMBERS = re.compile(r"[-+.\d]+(\s+[-+.\d]+)+")
 _NO_LABEL = ("", "-1", "-1.0")
 _ABSOLUTE = re.compile(r"/|~|[A-Za-z]:/")
@@ -53,25 +56,56 @@ def _parse(list_file: Path) -> list[Listed]:
         text = list_file.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
         raise ValueError(f"{list_file} is not UTF-8 text ({error}). Save it as UTF-8.") from error
-    lines: list[Listed] = []
-    for number, raw in enumerate(text.split("\n"), 1):
-        line = raw.strip().rstrip(",;").rstrip()
-        if not line or line.startswith("# "):
-            continue
-        match = _LINE.fullmatch(line)
-        label = (match["quoted"] or match["label"] or "").strip() if match else ""
-        if match and not _NUMBERS.fullmatch(label):
-            path = match["path"].replace("\\", "/")
-            if not is_junk(path.rpartition("/")[2]):
-                lines.append(Listed(path, None if label in _NO_LABEL else label))
-        elif not (line.startswith("#") or (not lines and _HEADER.fullmatch(line))):
+    stripped = (line.rstrip(",; \t\xa0") for line in text.split("\n"))
+    rows = {number: row for number, row in enumerate(stripped, 1) if row.strip() and not _is_comment(row)}
+    split = _split_by_header(next(iter(rows.values()), ""), list_file)
+    lines = []
+    for number, row in list(rows.items())[1 if split else 0 :]:
+        path, label = (cell.strip() for cell in (split or _split)(row))
+        if not path or _NUMBERS.fullmatch(label):
             raise ValueError(
                 f"{list_file}, line {number}: expected an image's path with its suffix, and at most one label, "
-                f"but found {line[:200]!r}. Write lines like 'cats/1.jpg 0', in UTF-8."
+                f"but found {row[:200]!r}. Write lines like 'cats/1.jpg 0', in UTF-8."
             )
+        path = path.replace("\\", "/")
+        if not is_junk(path.rpartition("/")[2]):
+            lines.append(Listed(path, None if label in _NO_LABEL else label))
     if not lines:
         raise ValueError(f"{list_file} lists no images. Write one path on each line.")
     return lines
+
+
+def _is_comment(row: str) -> bool:
+    return row.startswith("# ") or (row.startswith("#") and not _LINE.fullmatch(row))
+
+
+def _split(row: str) -> tuple[str, str]:
+    match = _LINE.fullmatch(row.strip())
+    return (match["path"], match["quoted"] or match["label"] or "") if match else ("", "")
+
+
+def _split_by_header(header: str, list_file: Path) -> Callable[[str], tuple[str, str]] | None:
+    """If the first row is a header, a function from a row to its path and label."""
+    delimiter = next((mark for mark in "\t,;|" if mark in header), " ")
+
+    def cells(row: str) -> list[str]:
+        return next(csv.reader([row], delimiter=delimiter, skipinitialspace=True))
+
+    names = [name.strip() for name in cells(header)]
+    paths = [at for at, name in enumerate(names) if _PATH_COLUMN.fullmatch(name)]
+    labels = [at for at, name in enumerate(names) if _LABEL_COLUMN.fullmatch(name)]
+    if not paths or _split(header)[0]:
+        return None
+    if paths == [0] and (len(names) <= 2 or delimiter == " "):
+        return _split
+    if len(paths) > 1 or len(labels) != 1:
+        raise ValueError(f"{list_file} has the columns {names}. Name just one of them 'path' and one 'label'.")
+
+    def split(row: str) -> tuple[str, str]:
+        padded = cells(row) + [""] * len(names)
+        return padded[paths[0]], padded[labels[0]]
+
+    return split
 
 
 def _locate(paths: list[str], root: Path, list_file: Path) -> list[str | None]:
