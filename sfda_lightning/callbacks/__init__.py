@@ -7,6 +7,7 @@ from sfda_lightning.callbacks.guard import FiniteGuard, NonFiniteError
 from sfda_lightning.callbacks.history import History
 from sfda_lightning.callbacks.labels import CentroidLabels, Prototypes, PseudoLabels
 from sfda_lightning.callbacks.queue import Queue
+from sfda_lightning.callbacks.scores import LabelFreeScores
 from sfda_lightning.callbacks.state import Reader, State
 from sfda_lightning.callbacks.target_pass import TargetPass
 from sfda_lightning.callbacks.teacher import EMATeacher
@@ -21,6 +22,7 @@ __all__ = [
     "Evaluation",
     "FiniteGuard",
     "History",
+    "LabelFreeScores",
     "MemoryBank",
     "NonFiniteError",
     "Prototypes",

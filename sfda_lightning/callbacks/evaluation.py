@@ -21,6 +21,7 @@ class Evaluation(State):
     """
 
     role = "evaluation"
+    order = -2
     outputs: Outputs
     per_class: dict[str, float]
 

@@ -21,6 +21,7 @@ class TargetPass(State):
     """
 
     role = "target_pass"
+    order = -1
     _outputs: Outputs | None = None
 
     def reset(self, method: "Method") -> None:
@@ -46,7 +47,7 @@ class TargetPass(State):
             module.training = training
         return outputs
 
-    def on_validation_end(self, trainer: Trainer, method: Any) -> None:
+    def on_validation_epoch_end(self, trainer: Trainer, method: Any) -> None:
         validated, data = method.evaluation.outputs, method.data
         if (
             trainer.state.fn == "fit"

@@ -1,0 +1,96 @@
+"""Images, networks and Trainers small enough that a fit takes a fraction of a second."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any, Literal
+
+import lightning as L
+import timm
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.utils.data import TensorDataset
+
+from sfda_lightning import Classifier, Method, Views
+from sfda_lightning.callbacks import State
+from sfda_lightning.data import DatasetDataModule
+
+CLASSES = ["red", "green", "blue"]
+SIZE = 16
+MakeMethod = Callable[..., Method]
+
+
+def toy_images(count: int, seed: int = 0, noise: float = 0.25) -> tuple[Tensor, Tensor]:
+    """Noisy 8-bit squares, each tinted more or less clearly in its class's colour, and their labels."""
+    generator = torch.Generator().manual_seed(seed)
+    labels = torch.arange(count) % len(CLASSES)
+    tints = 0.4 * F.one_hot(labels, len(CLASSES)) + noise * torch.rand(count, 3, generator=generator) * 2
+    pixels = tints[:, :, None, None] + noise * torch.rand(count, 3, SIZE + 2, SIZE + 2, generator=generator)
+    return (pixels.clamp(0, 1) * 255).byte(), labels
+
+
+def toy_data(count: int = 25, seed: int = 0, batch_size: int = 8, **options: Any) -> DatasetDataModule:
+    """By default three batches and one image over."""
+    return DatasetDataModule(TensorDataset(*toy_images(count, seed)), CLASSES, batch_size=batch_size, **options)
+
+
+@cache
+def toy_model(kind: Literal["resnet", "vit"] = "resnet") -> Classifier:
+    """A source model. The ResNet has BatchNorm and dropout; the ViT has neither, so a batch can be split exactly."""
+    with torch.random.fork_rng([]), torch.enable_grad():
+        torch.manual_seed(0)
+        if kind == "resnet":
+            model = Classifier.from_timm("test_resnet", CLASSES, SIZE, pretrained=False, bottleneck=16, drop_rate=0.1)
+        else:
+            network = timm.create_model("test_vit", num_classes=len(CLASSES), img_size=SIZE, patch_size=8, depth=1)
+            model = Classifier.wrap(network, CLASSES, image_size=SIZE, resize=SIZE + 2)
+        optimizer = torch.optim.Adam(model.train().parameters(), 1e-2 if kind == "resnet" else 2e-3)
+        for step in range(40):
+            images, labels = toy_images(12, seed=100 + step, noise=0.15)
+            F.cross_entropy(model(Views().weak(images, SIZE)), labels).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    return model.eval()
+
+
+class FixedViews(Views):
+    """Views without chance."""
+
+    def weak(self, images: Tensor, size: int) -> Tensor:
+        return self.test(images, size)
+
+    def strong(self, images: Tensor, size: int) -> Tensor:
+        return self.test(images, size).flip(3) ** 2
+
+
+def quiet_trainer(**options: Any) -> L.Trainer:
+    """A Trainer on the CPU that prints and writes nothing unless `options` say so."""
+    checkpoints = any(isinstance(callback, L.pytorch.callbacks.Checkpoint) for callback in options.get("callbacks", []))
+    quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+    return L.Trainer(**{"accelerator": "cpu", "enable_checkpointing": checkpoints} | quiet | options)
+
+
+def snapshot(method: Method) -> dict[str, Tensor]:
+    """A copy of the weights and of every callback's tensors."""
+    tensors = {f"model/{name}": tensor for name, tensor in method.model.state_dict().items()}
+    for role, state in method.states.items():
+        tensors |= {f"{role}/{name}": value for name, value in state.state_dict().items() if isinstance(value, Tensor)}
+    return {name: tensor.clone() for name, tensor in tensors.items()}
+
+
+def differing(first: dict[str, Tensor], second: dict[str, Tensor]) -> list[str]:
+    """The names whose tensors are not equal bit for bit, or are in only one of the two."""
+    shared = first.keys() & second.keys()
+    return sorted(first.keys() ^ second.keys() | {name for name in shared if not first[name].equal(second[name])})
+
+
+class AfterStep(State):
+    """Calls `action(method)` after each batch, once the method's own callbacks have acted."""
+
+    role, order = "after_step", 100
+
+    def __init__(self, action: Callable[[Any], object]) -> None:
+        self.action = action
+
+    def on_train_batch_end(self, trainer: L.Trainer, method: Any, *_: Any) -> None:
+        self.action(method)
