@@ -1,0 +1,66 @@
+import pytest
+import torch
+
+from sfda_lightning.callbacks import CentroidLabels, Prototypes, PseudoLabels, TransportLabels
+from tests.functional import naive
+from tests.methods import tiny
+
+seeds = pytest.mark.parametrize("seed", range(3))
+
+
+def refreshed(labels, method, features, logits):
+    labels.refresh(tiny.outputs(features, logits), method)
+    return labels.labels.tolist()
+
+
+def test_plain_labels_are_the_predictions(method):
+    features, logits = naive.blobs(tiny.IMAGES, tiny.CLASSES)
+    assert refreshed(PseudoLabels(), method, features, logits) == naive.predictions(logits)
+
+
+@seeds
+def test_shots_labels_append_a_one_and_crcos_do_not(method, seed):
+    features, logits = naive.blobs(tiny.IMAGES, tiny.CLASSES, seed)
+    features, p = features * naive.randn(tiny.IMAGES, 1).exp() / 4, naive.softmax(logits)
+    prototypes = naive.centroids(features, p)
+    appended, plain = naive.centroid_labels(features, p), [naive.nearest(feature, prototypes) for feature in features]
+    assert appended != plain
+    assert refreshed(CentroidLabels(), method, features, logits) == appended
+    assert refreshed(Prototypes(), method, features, logits) == plain
+
+
+@seeds
+@pytest.mark.parametrize("rule", ["product", "cluster", "plurality"])
+def test_transport_labels(method, seed, rule):
+    features, logits = naive.blobs(tiny.IMAGES, tiny.CLASSES, seed)
+    expected = naive.transport_labels(features, naive.softmax(logits), rule=rule)
+    assert expected != naive.predictions(logits)
+    assert refreshed(TransportLabels(vote=rule), method, features, logits) == expected
+
+
+def test_a_head_fitted_on_a_sample_labels_every_image(method, monkeypatch):
+    import ot
+
+    solve, shapes = ot.unbalanced.sinkhorn_unbalanced, set()
+
+    def watched(images, clusters, cost, *arguments, **options):
+        shapes.add(cost.shape)
+        return solve(images, clusters, cost, *arguments, **options)
+
+    monkeypatch.setattr(ot.unbalanced, "sinkhorn_unbalanced", watched)
+    truth = torch.arange(tiny.IMAGES) * tiny.CLASSES // tiny.IMAGES  # sorted by class, as folders are
+    features = torch.eye(tiny.CLASSES)[truth] + 0.05 * naive.randn(tiny.IMAGES, tiny.CLASSES)
+    logits = 2 * features
+    logits[5] = torch.tensor([1, 1.1, 0, 0])
+    assert refreshed(TransportLabels(sample_size=32), method, features, logits) == truth.tolist()
+    assert shapes == {(32, 4 * tiny.CLASSES)}
+
+
+@pytest.mark.parametrize("kind", [PseudoLabels, CentroidLabels, Prototypes, TransportLabels])
+def test_a_partial_set_gives_no_image_to_a_rarely_predicted_class(partial, kind):
+    truth = torch.tensor([0] * 19 + [1] * 10 + [3] * 19)
+    features = torch.eye(tiny.CLASSES)[truth] + 0.05 * naive.randn(tiny.IMAGES, tiny.CLASSES)
+    partial.census.refresh(tiny.outputs(features, 5 * features), partial)
+    labels = refreshed(kind(), partial, features, 5 * features)
+    assert set(labels) == {0, 3}
+    assert labels[:19] + labels[29:] == [0] * 19 + [3] * 19
