@@ -62,13 +62,13 @@ class WriteReport(Reader):
             notes.append(f"“Before” is the model at step {keeper.refreshed_at:,}, where this run was resumed.")
         before = Outputs(keeper.indices, keeper.features, keeper.logits)
         report = Report(method, method.data, before, after, notes, training_images=True)
-        for logger in _wandb_loggers(trainer):
-            report.log(logger, self.upload_images)
         if self.path is not None:
             try:
                 report.write(self.path)
             except OSError as error:  # raising would end the script before it saves the model
                 rank_zero_warn(f"The fit is complete, but its report could not be written to {self.path}: {error}")
+        for logger in _wandb_loggers(trainer):
+            report.log(logger, self.upload_images)
 
     def on_fit_end(self, trainer: Trainer, method: Any) -> None:
         if not self._reported:  # resumed from a finished run, so Lightning skipped the training hooks

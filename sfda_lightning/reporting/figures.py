@@ -29,7 +29,7 @@ DPI = 180
 
 
 def curve(steps: Sequence[float], values: Sequence[float]) -> bytes:
-    figure, axes = _plot(3.1, 1.9)
+    figure, axes = _plot(2.6, 1.7)
     axes.plot(steps, values, color=BLUE, linewidth=1.6, marker="o", markersize=3 if len(steps) <= 40 else 0)
     axes.set_xlim(-0.03 * max(steps[-1], 1), 1.03 * max(steps[-1], 1))
     axes.xaxis.set_major_locator(MaxNLocator(4, integer=True))
@@ -48,7 +48,9 @@ def feature_map(features: Tensor, colours: Sequence[str]) -> bytes:
     points = tsne.fit_transform(unit)
     figure = Figure(figsize=(4.4, 4), facecolor="white")
     axes = figure.add_axes((0, 0, 1, 1))
-    axes.scatter(*points.T, c=colours, s=np.clip(12_000 / len(points), 9, 60), alpha=0.85, linewidths=0)
+    axes.scatter(
+        points[:, 0], points[:, 1], c=colours, s=np.clip(12_000 / len(points), 9, 60), alpha=0.85, linewidths=0
+    )
     axes.set_axis_off()
     return _png(figure)
 
@@ -72,12 +74,12 @@ def thresholds(by_class: Tensor, threshold: float) -> bytes:
 
 
 def matrix(values: Tensor, numbers: Sequence[int] | None, signed: bool) -> bytes:
-    """A heat map of values in 0..1, or around 0 if `signed`. `numbers` label every row and column."""
+    """A heat map from 0 up, or around 0 if `signed`. NaN is blank. `numbers` label every row and column."""
     figure = Figure(figsize=(6, 5), facecolor="white")
     axes = figure.add_axes((0.06, 0.01, 0.775, 0.93))  # the page lines the names up with these rows
-    limit = float(values.nan_to_num().abs().max()) or 1 if signed else 1
+    limit = float(values.nan_to_num().abs().max()) or 1
     scale = {"cmap": "RdBu", "vmin": -limit} if signed else {"cmap": "Blues", "vmin": 0}
-    image = axes.imshow(values.numpy(), aspect="auto", origin="upper", vmax=limit, **scale)  # type: ignore[arg-type]
+    image = axes.imshow(values.numpy(), aspect="auto", origin="upper", interpolation="nearest", vmax=limit, **scale)
     if numbers is not None:
         for axis in (axes.xaxis, axes.yaxis):
             axis.set_ticks(range(len(numbers)), map(str, numbers))

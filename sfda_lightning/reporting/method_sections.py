@@ -15,12 +15,15 @@ if TYPE_CHECKING:
 
 CURVES = {  # these come first
     "val/accuracy": "Validation accuracy",
-    "val/mean_class_accuracy": "Validation mean class accuracy",
+    "val/mean_class_accuracy": "Mean class accuracy",
     "scores/v_measure": "V-measure",
     "scores/effective_classes": "Effective classes",
-    "scores/source_agreement": "Agreement with the source model",
+    "scores/source_agreement": "Agreement with source",
     "scores/confidence": "Confidence",
     "epoch/loss": "Loss",
+    "epoch/caco": "CR-CACo",
+    "epoch/idco": "CR-IDCo",
+    "epoch/ect": "ECT",
 }
 
 
@@ -68,8 +71,8 @@ def energies(method: "Method", names: list[str]) -> Section | None:
     rows = [(at, names[at], float(by_class[at])) for at in highest(-by_class).tolist()]
     columns = [Column("#", "count"), Column("Class"), Column("Threshold", "number")]
     text = (
-        "An image's pseudo-label is trained on when its energy, the log-sum-exp of its logits, is above that class's "
-        f"threshold. At the last relabelling, at step {state.refreshed_at:,}, {int(reliable.sum()):,} of the "
+        "An image's pseudo-label is trained on when its energy, the log-sum-exp of its centred logits, is above that "
+        f"class's threshold. At the last relabelling, at step {state.refreshed_at:,}, {int(reliable.sum()):,} of the "
         f"{len(reliable):,} training images were that reliable."
     )
     table = Table("thresholds", "Thresholds, lowest first", columns, rows)
@@ -83,7 +86,7 @@ def relationships(method: "Method", names: list[str]) -> Section | None:
     numbers = range(len(names)) if len(names) <= NAMED else None
     title = "Similarity of each pair of classes, by class number"
     chart = Chart("class_relationships", title, figures.matrix(matrix, numbers, signed=True))
-    pairs = torch.triu_indices(*matrix.shape, offset=1)
+    pairs = torch.triu_indices(len(names), len(names), offset=1)
     closest = pairs[:, highest(matrix[*pairs], PAIRS)].T.tolist()
     rows = [(names[one], names[other], float(matrix[one, other])) for one, other in closest]
     columns = [Column("Class"), Column("Other class"), Column("Similarity", "number")]

@@ -4,7 +4,7 @@ import base64
 import json
 import os
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from sfda_lightning.data import DomainDataModule
 from sfda_lightning.data.base import LabelledImages
@@ -106,5 +106,5 @@ def _training_images(data: DomainDataModule) -> tuple[LabelledImages, list[str]]
     return LabelledImages(data._bound_cache, rows, data._labels), [entry.path for entry in data._entries(rows)]
 
 
-def _shown_as(value: Any, kind: str) -> str:
-    return format(value, {"text": "", "count": ",", "share": ".1%", "number": ".2f"}[kind])
+def _shown_as(value: float, kind: str) -> str:
+    return format(value, {"count": ",", "share": ".1%", "number": ".2f" if value < 100 else ".0f"}[kind])

@@ -59,18 +59,18 @@ def accuracy(both: Comparison) -> Section | None:
         ]
     fixed, broken = int(((before != labels) & ~wrong).sum()), int(((before == labels) & wrong).sum())
     text = (
-        f"{len(labels):,} of the {len(both):,} images have a label, which training never saw. "
-        f"Of those, {fixed:,} became right and {broken:,} became wrong."
+        f"{len(labels):,} of the {len(both):,} images have a label. Adaptation never sees labels. "
+        f"{fixed:,} predictions became right and {broken:,} became wrong."
     )
     return Section("Accuracy", text, blocks)
 
 
 def _confusion_matrix(labels: Tensor, predictions: Tensor, wrong: Tensor, names: list[str]) -> Matrix:
-    shown = torch.bincount(torch.cat([labels[wrong], predictions[wrong]]), minlength=len(names))
-    shown = highest(shown, NAMED).sort().values.tolist()
+    involved = torch.bincount(torch.cat([labels[wrong], predictions[wrong]]), minlength=len(names))
+    shown = highest(involved, NAMED).sort().values.tolist()
     counts = [torch.bincount(predictions[labels == at], minlength=len(names)) for at in shown]
-    shares = torch.stack([row[shown] / row.sum().clamp(min=1) for row in counts])
-    title = "Confusions after adaptation: the share of each label (row) given to each class (column)"
+    shares = torch.stack([row[shown] / row.sum().clamp(min=1) for row in counts]).fill_diagonal_(torch.nan)
+    title = "Mistakes after adaptation: the share of each label (row) given to another class (column)"
     if len(shown) < len(names):
         title += f", for the {len(shown)} classes most often confused"
     chart = Chart("confusion_matrix", title, figures.matrix(shares, shown, signed=False))
@@ -125,8 +125,8 @@ def galleries(both: Comparison) -> Section:
         return Section("Images", "No prediction changed.", blocks)
     title = "Changed predictions" + (f": {len(changed)} of {total:,}, drawn at random" if total > len(changed) else "")
     text = (
-        "Each image has its class before adaptation, then its class after. If the new class is more often the right "
-        "one among the changed predictions, adaptation helped."
+        "Each image has its class and confidence before adaptation, then after. If the new class is right more "
+        "often than the old among the changed predictions, adaptation helped."
     )
     return Section("Images", text, [Gallery("changed", title, [both.card(at) for at in changed]), *blocks])
 
