@@ -3,7 +3,18 @@
 import hashlib
 import json
 from dataclasses import asdict, dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
+
+
+class Cell(NamedTuple):
+    """Where a run stands in a table."""
+
+    task: str
+    row: str
+    seed: int
+
+    def __str__(self) -> str:
+        return f"{self.row} {self.task} seed {self.seed}"
 
 
 @dataclass(frozen=True)
@@ -31,13 +42,14 @@ class Run:
     @property
     def key(self) -> str:
         """Names the run's record, so that a run with any other setting is never mistaken for it."""
-        return _digest(asdict(self))
+        return digest(asdict(self))
 
     @property
     def source_key(self) -> str:
         """Names the source model, which every run with the same one shares."""
-        return _digest(asdict(self) | {"target": None})
+        return digest(asdict(self) | {"target": None})
 
 
-def _digest(settings: dict[str, Any]) -> str:
+def digest(settings: Any) -> str:
+    """A short name for plain data."""
     return hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:12]

@@ -1,78 +1,181 @@
 """Carries out runs, and keeps source models, checkpoints and records in one folder."""
 
-import json
-import platform
+import logging
+import shutil
 import time
+import warnings
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict, dataclass, field
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import lightning as L
 import torch
-from filelock import FileLock
+from filelock import FileLock, Timeout
 from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.plugins import TorchCheckpointIO
 
 import sfda_lightning
 from sfda_lightning import Classifier, Views, data
-from sfda_lightning.experiments.run import Run, Stage
+from sfda_lightning.callbacks.guard import NonFiniteError
+from sfda_lightning.experiments import records
+from sfda_lightning.experiments.records import Record
+from sfda_lightning.experiments.run import Cell, Run, Stage, digest
+from sfda_lightning.experiments.tracking import Tracking
 from sfda_lightning.files import atomic
 from sfda_lightning.methods.module import ClassifierModule
 
-FORMAT_VERSION = 1
-PACKAGES = ("sfda-lightning", "torch", "torchvision", "lightning", "timm", "pot", "pillow")
+POLL_SECONDS = 1.0
+TRAINER_DEFAULTS: dict[str, Any] = {"num_sanity_val_steps": 0, "enable_model_summary": False, "devices": 1}
+log = logging.getLogger(__name__)
+
+
+class SourceFailed(RuntimeError):
+    """A source model could not be trained, so no run that starts from it can be."""
+
+
+@dataclass
+class Results:
+    """Each cell's record or None, why some cells failed, and whether all were checked against the images."""
+
+    records: dict[Cell, Record | None]
+    failures: dict[Cell, str] = field(default_factory=dict)
+    checked: bool = True
 
 
 @dataclass
 class Runner:
-    """Reads images from `root` and writes under `out`. Several processes may share one `out`."""
+    """Reads images from `root` and writes under `out`. A run takes one device; several processes may share one `out`.
 
-    root: Path
+    Args:
+        root: The benchmark's folder. With None, records can only be read.
+        out: Gets `records/`, `sources/` and `unfinished/`.
+        data_options: For every DataModule. Records don't hold them, so they must not change the result.
+        trainer_options: The same, for every Trainer.
+        tracking: Logs each fit to W&B.
+    """
+
+    root: Path | None
     out: Path
     data_options: dict[str, Any] = field(default_factory=dict)
     trainer_options: dict[str, Any] = field(default_factory=dict)
+    tracking: Tracking | None = None
+
+    def __post_init__(self) -> None:
+        self.out = Path(self.out).expanduser()
+        self._hashes: dict[str, dict[str, str]] = {}  # listing a large domain takes seconds
+
+    # Many runs
+
+    def run_all(self, runs: Mapping[Cell, Run]) -> Results:
+        """Carry out what is not done. A run that fails costs no other, and one that another process has is awaited."""
+        failures: dict[Cell, str] = {}
+        failed_sources: dict[str, str] = {}
+        waiting = dict(runs)
+        while waiting:
+            for cell, run in list(waiting.items()):
+                try:
+                    if run.source_key in failed_sources and not self.record_path(run).exists():
+                        failures[cell] = failed_sources[run.source_key]
+                    else:
+                        self.record(run, str(cell), wait=False)
+                except Timeout:
+                    continue
+                except Exception as error:
+                    failures[cell] = f"{type(error).__name__}: {error}"
+                    if isinstance(error, SourceFailed):
+                        failed_sources[run.source_key] = failures[cell]
+                    explained = isinstance(error.__cause__ or error, ValueError | OSError | NonFiniteError)
+                    log.error("Failed: %s: %s", cell, error, exc_info=not explained)
+                del waiting[cell]
+            time.sleep(POLL_SECONDS if waiting else 0)
+        results = self.read_all(runs)
+        results.failures |= failures
+        return results
+
+    def read_all(self, runs: Mapping[Cell, Run]) -> Results:
+        """The records that are there. Nothing is trained or written. One that cannot be used counts as a failure."""
+        results = Results(dict.fromkeys(runs))
+        for cell, run in runs.items():
+            try:
+                results.records[cell] = self.read(run)
+            except ValueError as error:
+                results.failures[cell] = f"{type(error).__name__}: {error}"
+            if results.records[cell] and not (self._at_hand(run, "source") and self._at_hand(run, "target")):
+                results.checked = False
+        return results
+
+    # One run
 
     def record_path(self, run: Run) -> Path:
         return self.out / "records" / f"{run.key}.json"
 
-    def record(self, run: Run) -> dict[str, Any]:
-        """The run's record, after carrying it out if there is none yet."""
+    def read(self, run: Run) -> Record | None:
+        """The run's record, if there is one. Raises if it was made from other images than those at hand."""
         path = self.record_path(run)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with self._lock(run.key):
-            if not path.exists():
-                record = self._carry_out(run)
-                with atomic(path) as temporary:
-                    temporary.write_text(json.dumps(record, indent=1) + "\n")
-                self._checkpoint(run.key).unlink(missing_ok=True)
-        return json.loads(path.read_text())
+        if not path.exists():
+            return None
+        record = records.read(path)
+        self._refuse_other_files(path, record["files"], self._at_hand(run, "source") | self._at_hand(run, "target"))
+        return record
 
-    def source_model(self, run: Run) -> Classifier:
-        """The run's source model, trained if it is not there yet."""
-        path = self.out / "sources" / f"{run.source_key}.safetensors"
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with self._lock(run.source_key):
+    def record(self, run: Run, name: str | None = None, wait: bool = True) -> Record:
+        """The run's record, after carrying it out if there is none yet.
+
+        `name` is for the log and W&B. Without `wait`, raises `filelock.Timeout` while another process is at it.
+        """
+        path = self.record_path(run)
+        with self._lock(run.key, wait):
             if not path.exists():
-                images = self._data(run, run.source)
-                torch.manual_seed(run.seed)
-                module = self._module(run, run.source, Classifier.from_timm(classes=images.classes, **run.model))
-                self._fit(run, run.source, run.source_key, module, images)
-                module.model.save(path)
-                self._checkpoint(run.source_key).unlink(missing_ok=True)
+                self._publish(run.key, path, self._carry_out(run, name or run.key, wait))
+            self._tidy(run.key)
+        return self.read(run)  # type: ignore[return-value]
+
+    def source_model(self, run: Run, wait: bool = True) -> Classifier:
+        """The run's source model, trained if it is not there yet. Once it is, the source's images may be absent."""
+        path = self._source_path(run)
+        with self._lock(run.source_key, wait):
+            if not path.exists():
+                try:
+                    self._train_source(run)
+                except Exception as error:
+                    raise SourceFailed(f"The source model could not be trained: {error}") from error
+            self._tidy(run.source_key)
+        if not path.with_suffix(".json").exists():
+            warnings.warn(f"{path} has no .json file beside it, so its training images are unknown.", stacklevel=2)
+        self._refuse_other_files(path, self._source_files(run), self._at_hand(run, "source"))
         return Classifier.load(path)
 
-    def _carry_out(self, run: Run) -> dict[str, Any]:
-        module, images = self._module(run, run.target, self.source_model(run)), self._data(run, run.target)
+    def _train_source(self, run: Run) -> None:
+        images, files = self._prepared(run, "source")
+        domain = run.source.data["domain"]
+        name = f"source model {domain if isinstance(domain, str) else '+'.join(domain)} seed {run.seed}"
+        torch.manual_seed(run.seed)
+        module = self._module(run, run.source, Classifier.from_timm(classes=images.classes, **run.model))
+        settings = asdict(run) | {"target": None}
+        with self._logger(name, "source", settings) as logger:
+            self._fit(run, run.source, self._checkpoint(run.source_key, files), module, images, logger)
+        path, finished = self._source_path(run), self._workshop(run.source_key) / "model.safetensors"
+        module.model.save(finished)
+        note = {"settings": settings, "versions": records.versions(), "files": files, "epochs": module.history.epochs}
+        self._publish(run.source_key, path.with_suffix(".json"), note)
+        finished.replace(path)  # last, since it marks the work as done
+
+    def _carry_out(self, run: Run, name: str, wait: bool) -> Record:
+        images, target_files = self._prepared(run, "target")  # first, so that a wrong folder costs no training
+        module = self._module(run, run.target, self.source_model(run, wait))
+        files = (self._source_files(run) or self._at_hand(run, "source")) | target_files
         started = time.monotonic()
-        trainer = self._fit(run, run.target, run.key, module, images)
-        [metrics] = trainer.test(module, images, verbose=False)
+        with self._logger(name, run.target.method, asdict(run) | {"key": run.key}) as logger:
+            trainer = self._fit(run, run.target, self._checkpoint(run.key, files), module, images, logger)
+            [metrics] = trainer.test(module, images, verbose=False)
         return {
-            "format_version": FORMAT_VERSION,
             "settings": asdict(run),
             "arguments": dict(module.hparams),
-            "versions": {"python": platform.python_version()} | {name: version(name) for name in PACKAGES},
+            "versions": records.versions(),
             "device": f"{trainer.world_size} x {trainer.strategy.root_device.type}",
-            "files": {"source": self._data(run, run.source).fingerprint, "target": images.fingerprint},
+            "files": files,
             "images": images.num_images,
             "steps": trainer.global_step,
             "seconds": round(time.monotonic() - started),
@@ -81,29 +184,101 @@ class Runner:
             "epochs": module.history.epochs,
         }
 
-    def _fit(self, run: Run, stage: Stage, key: str, module: ClassifierModule, images: Any) -> L.Trainer:
-        checkpoint = self._checkpoint(key)
-        options = {"logger": False, "num_sanity_val_steps": 0, "enable_model_summary": False, "devices": 1}
+    def _fit(
+        self, run: Run, stage: Stage, checkpoint: Path, module: ClassifierModule, images: Any, logger: Any
+    ) -> L.Trainer:
         trainer = L.Trainer(
             max_epochs=stage.epochs,
             max_steps=stage.steps or -1,
             precision=run.precision,  # type: ignore[arg-type]
             callbacks=[ModelCheckpoint(checkpoint.parent, checkpoint.stem, enable_version_counter=False)],
-            **options | self.trainer_options,
+            plugins=[_AtomicCheckpoints()],
+            **{"logger": logger} | TRAINER_DEFAULTS | self.trainer_options,
         )
+        if trainer.num_devices * trainer.num_nodes > 1:  # the other ranks would wait for this one's lock
+            raise ValueError("A run takes one device. Start one process for each, all with the same output folder.")
         if stage.epochs or stage.steps:
-            trainer.fit(module, images, ckpt_path=checkpoint if checkpoint.exists() else None)
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "Checkpoint directory .* exists and is not empty")
+                trainer.fit(module, images, ckpt_path=checkpoint if checkpoint.exists() else None)
         return trainer
 
     def _module(self, run: Run, stage: Stage, model: Classifier) -> ClassifierModule:
         options = stage.options | {"views": Views(**stage.options.get("views", {})), "seed": run.seed}
         return getattr(sfda_lightning, stage.method)(model, **options)
 
+    def _logger(self, name: str, job_type: str, config: dict[str, Any]) -> AbstractContextManager[Any]:
+        log.info("Running: %s", name)
+        return self.tracking.logger(name, job_type, config) if self.tracking else nullcontext(False)
+
+    # The images, and whether they are the ones that a file was made from
+
     def _data(self, run: Run, stage: Stage) -> data.DomainDataModule:
+        if self.root is None:
+            raise FileNotFoundError("Training needs the benchmark's images. Give their folder as the root.")
         return getattr(data, run.datamodule)(self.root, **stage.data, **self.data_options)
 
-    def _checkpoint(self, key: str) -> Path:
-        return self.out / "unfinished" / key / "epoch.ckpt"
+    def _prepared(self, run: Run, side: str) -> tuple[data.DomainDataModule, dict[str, str]]:
+        images = self._data(run, getattr(run, side))
+        with self._lock("images", wait=True):  # or each process would download its own copy
+            images.prepare_data()
+        return images, self._file_hashes(run, side)
 
-    def _lock(self, key: str) -> FileLock:
-        return FileLock(self.out / "unfinished" / f"{key}.lock")
+    def _file_hashes(self, run: Run, side: str) -> dict[str, str]:
+        stage = getattr(run, side)
+        key = digest([side, run.datamodule, stage.data])
+        if key not in self._hashes:
+            self._hashes[key] = records.file_hashes(side, self._data(run, stage))
+        return self._hashes[key]
+
+    def _at_hand(self, run: Run, side: str) -> dict[str, str]:
+        """The hashes of the "source" or "target" images, or none where those are absent."""
+        try:
+            return self._file_hashes(run, side)
+        except FileNotFoundError:
+            return {}
+
+    def _source_files(self, run: Run) -> dict[str, str]:
+        note = self._source_path(run).with_suffix(".json")
+        return records.read(note)["files"] if note.exists() else {}
+
+    def _refuse_other_files(self, path: Path, saved: dict[str, str], current: dict[str, str]) -> None:
+        if side := records.other_files(saved, current):
+            raise ValueError(
+                f"{path} was made from other {side} images or labels than {self.root} holds. "
+                "Use another output folder, or delete that file to make it again."
+            )
+
+    # The output folder
+
+    def _source_path(self, run: Run) -> Path:
+        return self.out / "sources" / f"{run.source_key}.safetensors"
+
+    def _workshop(self, key: str) -> Path:
+        """Holds all that a kill can leave half-made."""
+        return self.out / "unfinished" / key
+
+    def _checkpoint(self, key: str, files: dict[str, str]) -> Path:
+        return self._workshop(key) / f"{digest(files)}.ckpt"  # so that none made from other images is resumed
+
+    def _publish(self, key: str, path: Path, record: Record) -> None:
+        finished = self._workshop(key) / path.name
+        with atomic(finished) as temporary:
+            temporary.write_text(records.dumps(record))
+        path.parent.mkdir(exist_ok=True)
+        finished.replace(path)
+
+    def _tidy(self, key: str) -> None:
+        shutil.rmtree(self._workshop(key), ignore_errors=True)
+
+    def _lock(self, key: str, wait: bool) -> FileLock:
+        """The system frees it when its process dies."""
+        return FileLock(self.out / "unfinished" / f"{key}.lock", blocking=wait)
+
+
+class _AtomicCheckpoints(TorchCheckpointIO):
+    """Lightning writes to the system's temporary folder, and a kill can cut the copy from there to another disk."""
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
+        with atomic(path) as temporary:
+            torch.save(checkpoint, temporary)
