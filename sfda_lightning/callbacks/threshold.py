@@ -50,8 +50,10 @@ class EnergyThreshold(Reader):
             class_energies = class_energies.lerp(self.class_energies, self.momentum)
         self.global_energy, self.class_energies = global_energy, class_energies
         labels = method.states.get("labels")
-        classes = labels.labels if isinstance(labels, PseudoLabels) else target.predictions
-        self.reliable = self.energies > self.thresholds[classes]
+        if isinstance(labels, PseudoLabels):
+            self.reliable = labels.usable & (self.energies > self.thresholds[labels.labels])
+        else:
+            self.reliable = self.energies > self.thresholds[target.predictions]
 
     def summary(self) -> dict[str, Tensor]:
         thresholds = self.thresholds

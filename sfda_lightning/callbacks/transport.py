@@ -8,7 +8,7 @@ from torch import Tensor
 
 from sfda_lightning.callbacks.labels import PseudoLabels
 from sfda_lightning.functional.transport import Vote, initial_rows, rebalance, transport_clusters, vote
-from sfda_lightning.options import check_choice
+from sfda_lightning.options import check_choice, check_positive
 from sfda_lightning.outputs import Outputs
 
 if TYPE_CHECKING:
@@ -36,8 +36,8 @@ class TransportLabels(PseudoLabels):
     ) -> None:
         super().__init__(every, at_least)
         check_choice("vote", vote, get_args(Vote))
-        if min(clusters_per_class, rounds, sample_size) < 1 or epsilon <= 0:
-            raise ValueError("clusters_per_class, rounds, sample_size and epsilon must be positive.")
+        check_positive(clusters_per_class=clusters_per_class, random_clusters=random_clusters, rounds=rounds)
+        check_positive(epsilon=epsilon, balance=balance, sample_size=sample_size)
         self.clusters_per_class, self.random_clusters, self.rounds = clusters_per_class, random_clusters, rounds
         self.epsilon, self.balance = epsilon, epsilon if balance is None else balance
         self.vote, self.require_agreement, self.sample_size = vote, require_agreement, sample_size

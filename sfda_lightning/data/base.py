@@ -17,6 +17,7 @@ from sfda_lightning.data.cache import ImageCache, Reader
 from sfda_lightning.data.decoding import read_image
 from sfda_lightning.data.loaders import TrainingLoader, ordered_loader
 from sfda_lightning.data.names import examples, match_names
+from sfda_lightning.models import Preprocessing
 
 CACHE_GB = 40.0
 MAX_THREADS = 8
@@ -139,9 +140,20 @@ class DomainDataModule(LightningDataModule):
         return hashlib.sha256(os.fsencode("\n".join(identities))).hexdigest()
 
     @property
+    def versions(self) -> list[tuple[str | int, Hashable]]:
+        """Where each training image is, and something that changes whenever its pixels may have."""
+        return [(entry.source, entry.version) for entry in self._entries(self._domain.training)]
+
+    @property
     def scoring_images(self) -> LabelledImages:
         """The images behind `predict_dataloader`. One rank alone may read them."""
         return LabelledImages(self._bound_cache, self._domain.scoring, self._labels)
+
+    @property
+    def training_images(self) -> tuple[LabelledImages, list[str]]:
+        """The images behind `target_dataloader`, and their paths. One rank alone may read them."""
+        rows = self._domain.training
+        return LabelledImages(self._bound_cache, rows, self._labels), [entry.path for entry in self._entries(rows)]
 
     def setup(self, stage: str) -> None:
         if self.trainer is None:
@@ -166,9 +178,13 @@ class DomainDataModule(LightningDataModule):
         self._decoded(np.arange(len(self._domain.entries)))
         return TrainingLoader(self._decoded(self._domain.training), self.batch_size, self.num_workers, self._trainer)
 
-    def target_dataloader(self) -> DataLoader:
-        """One ordered pass over all the training images."""
-        return self._ordered_loader(self._domain.training)
+    def target_dataloader(self, preprocessing: Preprocessing | None = None) -> DataLoader:
+        """One ordered pass over all the training images: the model's, or decoded afresh for another encoder."""
+        if preprocessing is None:
+            return self._ordered_loader(self._domain.training)
+        uncached = ImageCache(self._bound_cache.sources, self.reader()[0], preprocessing, budget=0)
+        images = LabelledImages(uncached, self._domain.training, self._labels)
+        return ordered_loader(images, self.batch_size, self.num_workers, self._trainer)
 
     def val_dataloader(self) -> DataLoader | list[DataLoader]:
         return self._ordered_loader(self._domain.scoring) if self._can_score else []

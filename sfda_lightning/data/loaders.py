@@ -56,8 +56,9 @@ class TrainingLoader:
     def _shares(self, start: int) -> Iterator[list[int]]:
         trainer, shape = self.trainer, (len(self), self.trainer.world_size, self.share)
         first_shuffle, skip = divmod(start, len(self))
+        module: Any = trainer.lightning_module
         for shuffle in count(first_shuffle):
-            order = np.random.default_rng([trainer.lightning_module.seed, shuffle]).permutation(len(self.images))
+            order = np.random.default_rng([module.seed, shuffle]).permutation(len(self.images))
             yield from order[: np.prod(shape)].reshape(shape)[skip:, trainer.global_rank].tolist()
             skip = 0
 

@@ -1,5 +1,6 @@
 """EBPR's pseudo-labels: clusters by optimal transport, then a vote in each."""
 
+import warnings
 from typing import Literal
 
 import torch
@@ -41,10 +42,15 @@ def cluster_potentials(cost: Tensor, masses: Tensor, epsilon: float, balance: fl
     import ot  # slow to import
 
     images = cost.new_full((len(cost),), 1 / len(cost))
-    # POT's default stopping threshold is never reached in fp32.
-    _, log = ot.unbalanced.sinkhorn_unbalanced(
-        images, masses, cost, epsilon, reg_m=(torch.inf, balance), stopThr=1e-4, numItermax=500, log=True
-    )
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "Numerical errors")  # POT would go on with a wrong plan
+        try:
+            # POT's default stopping threshold is never reached in fp32.
+            _, log = ot.unbalanced.sinkhorn_unbalanced(
+                images, masses, cost, epsilon, reg_m=(torch.inf, balance), stopThr=1e-4, numItermax=500, log=True
+            )
+        except UserWarning as error:
+            raise ValueError(f"Transport underflows in fp32 at epsilon={epsilon}. Raise epsilon.") from error
     return epsilon * (log["logv"] + masses.log())
 
 

@@ -10,6 +10,7 @@ from sfda_lightning.functional.losses import attraction, dispersion, masked_mean
 from sfda_lightning.methods.base import Method
 from sfda_lightning.methods.optimisers import decay
 from sfda_lightning.models import Classifier
+from sfda_lightning.options import check_positive
 from sfda_lightning.outputs import Outputs, Step
 
 
@@ -38,6 +39,7 @@ class AaD(Method):
         self, model: Classifier | str | Path, *, neighbours: int = 3, beta: float = 2.0, **options: Any
     ) -> None:
         super().__init__(model, **options)
+        check_positive(neighbours=neighbours)
         self.neighbours, self.beta = neighbours, beta
         self.bank = MemoryBank()
 

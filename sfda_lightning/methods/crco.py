@@ -14,7 +14,7 @@ from sfda_lightning.methods.aad import attract_and_disperse
 from sfda_lightning.methods.base import Method
 from sfda_lightning.methods.shot import information_maximisation
 from sfda_lightning.models import Classifier
-from sfda_lightning.options import check_choice
+from sfda_lightning.options import check_choice, check_positive
 from sfda_lightning.outputs import Outputs, Step
 
 VIEWS = ("weak", "strong", "strong2")
@@ -88,6 +88,7 @@ class CRCo(Method):
         check_choice("baseline", baseline, ("im", "aad", None))
         check_choice("labels_from", labels_from, ("student", "teacher", "prediction"))
         check_choice("similarity", similarity, ("relationship", "features"))
+        check_positive(caco_temperature=caco_temperature, idco_temperature=idco_temperature, neighbours=neighbours)
         for view in (*caco_views, *(view for pair in idco_pairs for view in pair)):
             check_choice("A view", view, VIEWS)
         if not (baseline or caco_weight or idco_weight):
@@ -128,10 +129,12 @@ class CRCo(Method):
         return information_maximisation(self, weak) if self.baseline == "im" else {}
 
     def _class_aware(self, step: Step) -> Tensor:
-        confidence, labels = step.teacher["weak"].probabilities.max(1)
-        if self.labels_from != "prediction":
+        probabilities = step.teacher["weak"].probabilities
+        if self.labels_from == "prediction":
+            labels = (probabilities * self.census.present).argmax(1)
+        else:
             labels = self.labels.of((step.student if self.labels_from == "student" else step.teacher)["weak"])
-        selected = (confidence >= self.confidence) & self.census.known[step.indices]
+        selected = (probabilities.amax(1) >= self.confidence) & self.census.known[step.indices]
         losses = []
         for view in self.caco_views:
             strong = step.student[view]

@@ -12,7 +12,7 @@ from sfda_lightning.functional.losses import masked_cross_entropy, nt_xent
 from sfda_lightning.functional.transport import Vote
 from sfda_lightning.methods.base import Method
 from sfda_lightning.models import Classifier
-from sfda_lightning.options import check_choice
+from sfda_lightning.options import check_choice, check_positive
 from sfda_lightning.outputs import Step
 
 LEAST_REFRESHES = 10  # a run of very few epochs relabels within them
@@ -73,6 +73,7 @@ class EBPR(Method):
         **options: Any,
     ) -> None:
         super().__init__(model, **options)
+        check_positive(temperature=temperature)
         for view in label_views or [None]:
             check_choice("A label view", view, self.student_views)
         self.aet, self.ect_weight, self.temperature, self.label_views = aet, ect_weight, temperature, label_views
@@ -94,9 +95,8 @@ class EBPR(Method):
 
     def loss(self, step: Step) -> dict[str, Tensor]:
         weak, strong = step.student["weak"], step.student["strong"]
-        labels, reliable = self.labels.of(weak), self.labels.usable[step.indices]
-        if self.aet:
-            reliable = reliable & self.threshold.reliable[step.indices]
+        labels = self.labels.of(weak)
+        reliable = (self.threshold.reliable if self.aet else self.labels.usable)[step.indices]
         by_view = [masked_cross_entropy(step.student[view].logits, labels, reliable) for view in self.label_views]
         terms = {"pseudo_label": torch.stack(by_view).mean()}
         if self.ect_weight:

@@ -8,7 +8,6 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loops.utilities import _reset_progress
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 from lightning.pytorch.strategies.deepspeed import DeepSpeedStrategy
-from timm.layers import BatchNormAct2d, SyncBatchNormAct
 
 from sfda_lightning.models import Classifier
 
@@ -45,6 +44,8 @@ def _start_over(trainer: Trainer) -> None:
 
 def refuse_unsupported(trainer: Trainer, model: Classifier) -> None:
     """Raise for settings under which a run would silently compute something else."""
+    from timm.layers import BatchNormAct2d, SyncBatchNormAct
+
     strategy = trainer.strategy
     if not isinstance(strategy, SingleDeviceStrategy | DDPStrategy) or isinstance(strategy, DeepSpeedStrategy):
         raise ValueError(f"{type(strategy).__name__} is not supported. Use one device, 'ddp' or 'ddp_spawn'.")

@@ -4,7 +4,6 @@ import os
 from collections.abc import Sequence
 from typing import Any, Self
 
-import timm
 import torch
 from torch import Tensor, nn
 
@@ -82,8 +81,7 @@ class Classifier(nn.Module):
         `options` go to timm: `global_pool`, `drop_rate`, `drop_path_rate`.
         """
         classes = class_names(classes)
-        libraries.check_timm_name(name)
-        config = timm.models.get_pretrained_cfg(name) or timm.models.PretrainedCfg()
+        config = libraries.timm_config(name)
         size = config.input_size[-1] if image_size is None else image_size
         mean = per_channel("mean", config.mean if mean is None else mean)
         std = per_channel("std", config.std if std is None else std)

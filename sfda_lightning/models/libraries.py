@@ -2,6 +2,8 @@
 
 A description may come from a stranger. So names must be in a library's own list, and only options that shape the
 network get through: others can read files, reach a hub or load kernels.
+
+timm is imported late throughout the package, because it imports wandb.
 """
 
 import json
@@ -9,7 +11,6 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-import timm
 import torchvision
 from torch import nn
 
@@ -55,15 +56,21 @@ def candidates(network: Any, head: Any, image_size: int) -> Iterator[tuple[str, 
         yield library, type(network).__name__, {"config": config, "eager_attention": eager}
 
 
-def check_timm_name(name: str) -> None:
+def timm_config(name: str) -> Any:
+    """What timm knows of a model's pretraining. An unknown name is an error."""
+    import timm
+
     if not re.fullmatch(r"[\w.-]+", name) or not timm.is_model(name):
         raise ValueError(
             f"timm {timm.__version__} has no model named {name!r}. timm.list_models(pretrained=True) lists the names."
         )
+    return timm.models.get_pretrained_cfg(name) or timm.models.PretrainedCfg()
 
 
 def timm_network(name: str, options: Options, pretrained: bool = False) -> nn.Module:
-    check_timm_name(name)
+    import timm
+
+    timm_config(name)
     _check_options("timm", options, TIMM_OPTIONS)
     return timm.create_model(name, pretrained=pretrained, **options)
 

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from sfda_lightning.data import DomainDataModule
-from sfda_lightning.data.base import LabelledImages
 from sfda_lightning.files import atomic
 from sfda_lightning.outputs import Outputs
 from sfda_lightning.reporting.blocks import readable
@@ -46,7 +45,7 @@ class Report:
         notes = [notes] if isinstance(notes, str) else list(notes)
         images, paths = data.scoring_images, data.paths
         if training_images:
-            images, paths, scored_paths = *_training_images(data), paths
+            images, paths, scored_paths = *data.training_images, paths
             if paths != scored_paths:
                 notes.append("These are the training images. Only the validation curves are about the held-out ones.")
         both = Comparison(images, paths, method.model.classes, method.setting == "open", before, after)
@@ -99,11 +98,6 @@ class Report:
         from sfda_lightning.reporting.wandb_run import log_report
 
         log_report(self, logger, images)
-
-
-def _training_images(data: DomainDataModule) -> tuple[LabelledImages, list[str]]:
-    rows = data._domain.training
-    return LabelledImages(data._bound_cache, rows, data._labels), [entry.path for entry in data._entries(rows)]
 
 
 def _shown_as(value: float, kind: str) -> str:

@@ -26,7 +26,7 @@ PATIENCE = 300  # seconds after which a process is taken to hang
 def run_processes(*jobs: Callable[[], None]) -> list[int | None]:
     """Run each job in a process of its own, all at once, and return their exit codes. None is a hang."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["sfda_lightning", "ot"])
+    context.set_forkserver_preload(["sfda_lightning", "timm", "ot"])
     processes = [context.Process(target=job) for job in jobs]
     for process in processes:
         process.start()

@@ -61,13 +61,12 @@ def test_clusters_have_equal_masses_only_at_infinite_weight(seed):
     assert (plan(f, rows, EQUAL, 0.05, 0.05).sum(0) / EQUAL).max() > 1.1
 
 
-@pytest.mark.parametrize(
-    "epsilon", [0.05, pytest.param(0.01, marks=pytest.mark.xfail(strict=True, reason="the kernel underflows in fp32"))]
-)
-def test_a_row_far_from_every_image_gets_its_mass_at_infinite_weight(epsilon):
+def test_a_row_far_from_every_image_gets_its_mass_or_an_error():
     f = F.normalize(torch.tensor([1.0, 0, 0]) + 0.3 * naive.randn(20, 3))
     rows, halves = torch.tensor([[1.0, 0, 0], [-1, 0, 0]]), torch.tensor([0.5, 0.5]).double()
-    assert_close(plan(f, rows, halves, epsilon, math.inf).sum(0), halves, atol=0.01, rtol=0)
+    assert_close(plan(f, rows, halves, 0.05, math.inf).sum(0), halves, atol=0.01, rtol=0)
+    with pytest.raises(ValueError, match="Raise epsilon"):
+        plan(f, rows, halves, 0.01, math.inf)
 
 
 @seeds

@@ -85,15 +85,12 @@ def test_every_step_follows_the_formulas(arguments):
     assert_follows_the_formulas(tiny.build(EBPR, **arguments), arguments)
 
 
-OVERSTATED = pytest.mark.xfail(strict=True, reason="the share also counts images that have no usable label")
-
-
 @pytest.mark.parametrize(
     "arguments",
     [
         {},
-        pytest.param({"setting": "open"}, marks=OVERSTATED),
-        pytest.param({"vote": "cluster", "require_agreement": True}, marks=OVERSTATED),
+        {"setting": "open"},
+        {"vote": "cluster", "require_agreement": True},
     ],
     ids=str,
 )
