@@ -32,7 +32,10 @@ class NRC(Method):
         targets = torch.where(mutual, 1, self.weak_affinity) * stored[near] + self.weak_affinity * stored[further].sum(
             2
         )
-        return {"neighbours": -(weak.probabilities * targets.sum(1)).sum(1).mean(), "diversity": diversity(weak.logits)}
+        return {
+            "neighbours": -(weak.probabilities * targets.sum(1)).sum(1).mean(),
+            "diversity": diversity(weak.logits, self.census.expected),
+        }
 
 
 if __name__ == "__main__":

@@ -2,8 +2,10 @@
 
 from sfda_lightning.callbacks.bank import MemoryBank
 from sfda_lightning.callbacks.census import Census
+from sfda_lightning.callbacks.collapse import CollapseGuard
 from sfda_lightning.callbacks.evaluation import Evaluation
 from sfda_lightning.callbacks.guard import FiniteGuard, NonFiniteError
+from sfda_lightning.callbacks.guide import Guide, GuideUnavailableError
 from sfda_lightning.callbacks.history import History
 from sfda_lightning.callbacks.labels import CentroidLabels, Prototypes, PseudoLabels
 from sfda_lightning.callbacks.queue import Queue
@@ -17,10 +19,13 @@ from sfda_lightning.callbacks.transport import TransportLabels
 __all__ = [
     "Census",
     "CentroidLabels",
+    "CollapseGuard",
     "EMATeacher",
     "EnergyThreshold",
     "Evaluation",
     "FiniteGuard",
+    "Guide",
+    "GuideUnavailableError",
     "History",
     "LabelFreeScores",
     "MemoryBank",

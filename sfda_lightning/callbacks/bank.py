@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 class MemoryBank(Reader):
     """Every image's latest unit `features` and `probabilities`.
 
-    One pass fills it. Before each loss the batch's rows are overwritten from `view`: the teacher's, if it has that view.
+    One pass fills it. Before each loss the batch's rows are overwritten from `view`: the teacher's, if it has one.
     """
 
     role = "bank"

@@ -1,6 +1,7 @@
 """A frozen encoder whose view of the target decides the pseudo-labels."""
 
 import hashlib
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -16,6 +17,7 @@ from sfda_lightning.distributed import gather
 from sfda_lightning.files import atomic
 from sfda_lightning.models.libraries import timm_config
 from sfda_lightning.models.preprocessing import Preprocessing, resize_for
+from sfda_lightning.outputs import Outputs
 from sfda_lightning.progress import track
 from sfda_lightning.views import Views
 
@@ -36,7 +38,7 @@ class Guide(State):
         name: Any timm model.
         image_size: The size that it sees, whatever the adapting model's.
         weights: A file of its weights, in place of a download.
-        cache: A folder in which embeddings are kept for later runs on the same files.
+        cache: A folder in which embeddings are kept for later runs on the same files, or on some of them.
     """
 
     role = "guide"
@@ -52,34 +54,33 @@ class Guide(State):
     ) -> None:
         self._config = timm_config(name)
         self.name, self.image_size, self.weights, self.cache = name, image_size, weights, cache
-        self._embedded: str | None = None
+        self._latest: dict[str, Tensor] = {}
 
     def reset(self, method: "Method") -> None:
-        if self._embedded != self._key(method):
-            vars(self).pop("features", None)
+        vars(self).pop("features", None)
 
     @torch.no_grad()
     def on_train_start(self, trainer: Trainer, method: Any) -> None:
-        key = self._key(method)
-        if not hasattr(self, "features"):  # a checkpoint or an earlier fit brings them
-            self.features = self._cached(key, method) if self.cache else self._embed(method)
-        self._embedded = key
+        if not hasattr(self, "features"):  # a checkpoint brings them
+            embeddings = self._cached(method)
+            self.features = F.normalize(embeddings - embeddings.mean(0), dim=1).to(method.device)
 
-    def _key(self, method: "Method") -> str:
+    def _cached(self, method: "Method") -> Tensor:
+        """Embeddings from any earlier pass that covered all these images, or else from a new one."""
         weights = self.weights and (str(self.weights), Path(self.weights).stat().st_mtime_ns)
-        settings = (self.name, self.image_size, weights, method.trainer.precision, method.data.versions)
-        return hashlib.sha256(ascii(settings).encode()).hexdigest()[:16]
-
-    def _cached(self, key: str, method: "Method") -> Tensor:
-        path = Path(str(self.cache)) / f"{key}.safetensors"
-        if method.trainer.strategy.reduce_boolean_decision(path.exists()):
-            return load_file(path)["features"].to(method.device)
-        features = self._embed(method)
-        if method.trainer.local_rank == 0:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with atomic(path) as temporary:
-                save_file({"features": features}, temporary)
-        return features
+        settings = (self.name, self.image_size, weights, method.trainer.precision)
+        keys = torch.tensor([_key((settings, version)) for version in method.data.versions])
+        files = Path(self.cache).glob(f"guide-{_key(settings)}-*.safetensors") if self.cache else []
+        earlier = chain([self._latest], map(load_file, sorted(files)))
+        found = next((each for each in earlier if each and torch.isin(keys, each["keys"]).all()), {})
+        if not method.trainer.strategy.reduce_boolean_decision(bool(found)):
+            found = {"keys": keys, "embeddings": self._embed(method).cpu()}
+            if self.cache and method.trainer.local_rank == 0:
+                with atomic(Path(self.cache, f"guide-{_key(settings)}-{_key(keys.tolist())}.safetensors")) as path:
+                    save_file(found, path)
+        self._latest = found
+        ordered, rows = found["keys"].sort()
+        return found["embeddings"][rows[torch.searchsorted(ordered, keys)]]
 
     def _embed(self, method: "Method") -> Tensor:
         trainer, size, encoder = method.trainer, self.image_size, self._encoder().to(method.device)
@@ -90,8 +91,7 @@ class Guide(State):
             images = normalize(Views().test(batch.images.to(method.device), size), list(pixels.mean), list(pixels.std))
             with trainer.precision_plugin.forward_context():
                 batches.append(gather(encoder(images).float()))
-        features = torch.cat(batches)[: method.data.num_images]
-        return F.normalize(features - features.mean(0), dim=1)
+        return torch.cat(batches)[: method.data.num_images]
 
     def _encoder(self) -> nn.Module:
         import timm
@@ -108,3 +108,13 @@ class Guide(State):
                 f"Connect once; or copy model.safetensors from huggingface.co/timm/{self.name} and pass "
                 "guide=Guide(weights=that_file); or pass guide=None to adapt without one, which gains less."
             ) from error
+
+
+def _key(value: object) -> int:
+    return int.from_bytes(hashlib.sha256(ascii(value).encode()).digest()[:8]) >> 1
+
+
+def centroid_space(target: Outputs, method: "Method") -> tuple[Tensor, int]:
+    """The features that `target` is clustered in, and the rounds of centroids that they are worth."""
+    guide = method.states.get("guide")
+    return (guide.features[target.indices], 5) if isinstance(guide, Guide) else (target.features, 2)

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 import torch.nn.functional as F
 from torch import Tensor
 
+from sfda_lightning.callbacks.guide import centroid_space
 from sfda_lightning.callbacks.state import Reader
 from sfda_lightning.functional.clustering import class_centroids, nearest_centroid
 from sfda_lightning.outputs import Outputs
@@ -32,6 +33,8 @@ class PseudoLabels(Reader):
         known = method.census.known
         self.labels, self.usable = target.predictions, known.clone()
         self.labels[known] = self.label(target if known.all() else target.rows(known), method)
+        if method.census.uneven and not method.guided:
+            self.usable &= self.labels == target.predictions  # clusters of unequal classes mislead on their own
 
     def of(self, batch: Outputs) -> Tensor:
         """The labels of a batch."""
@@ -39,21 +42,33 @@ class PseudoLabels(Reader):
 
 
 class CentroidLabels(PseudoLabels):
-    """SHOT's labels: the nearest class centroid, among features that have a constant 1 appended."""
+    """SHOT's labels: the nearest class centroid, among the guide's features or the model's with a 1 appended."""
 
     def label(self, target: Outputs, method: "Method") -> Tensor:
-        features = F.pad(target.features, (0, 1), value=1)
-        return nearest_centroid(features, class_centroids(features, target.probabilities, method.census.present))
+        features, rounds = centroid_space(target, method)
+        features = features if method.guided else F.pad(features, (0, 1), value=1)
+        centroids = class_centroids(features, target.probabilities, method.census.present, rounds)
+        return nearest_centroid(features, centroids)
 
 
-class Prototypes(PseudoLabels):
-    """CRCo's labels: the centroids stay between refreshes, and each batch is labelled from its present features."""
+class Prototypes(CentroidLabels):
+    """CRCo's labels: the centroids stay between refreshes, and each batch is labelled from its present features.
+
+    A guide's features never move, so with one these are `CentroidLabels`.
+    """
 
     centroids: Tensor
+    _guided = False
+
+    def reset(self, method: "Method") -> None:
+        super().reset(method)
+        self._guided = method.guided
 
     def label(self, target: Outputs, method: "Method") -> Tensor:
+        if self._guided:
+            return super().label(target, method)
         self.centroids = class_centroids(target.features, target.probabilities, method.census.present)
         return self.of(target)
 
     def of(self, batch: Outputs) -> Tensor:
-        return nearest_centroid(batch.features.detach(), self.centroids)
+        return super().of(batch) if self._guided else nearest_centroid(batch.features.detach(), self.centroids)

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from sfda_lightning.callbacks.guide import centroid_space
 from sfda_lightning.callbacks.labels import PseudoLabels
 from sfda_lightning.functional.transport import Vote, initial_rows, rebalance, transport_clusters, vote
 from sfda_lightning.options import check_choice, check_positive
@@ -44,7 +45,7 @@ class TransportLabels(PseudoLabels):
 
     def label(self, target: Outputs, method: "Method") -> Tensor:
         census, generator = method.census, torch.Generator().manual_seed(method.seed)
-        features, probabilities = F.normalize(target.features, dim=1), target.probabilities
+        features, probabilities = F.normalize(centroid_space(target, method)[0], dim=1), target.probabilities
         sample = torch.randperm(len(features), generator=generator)[: self.sample_size].sort().values
         if self.random_clusters is None:
             rows = initial_rows(features[sample], probabilities[sample][:, census.present], self.clusters_per_class)

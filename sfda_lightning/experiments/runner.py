@@ -14,16 +14,16 @@ import lightning as L
 import torch
 from filelock import FileLock, Timeout
 from lightning.pytorch.callbacks import ModelCheckpoint
-from lightning.pytorch.plugins import TorchCheckpointIO
 
 import sfda_lightning
 from sfda_lightning import Classifier, Views, data
-from sfda_lightning.callbacks.guard import NonFiniteError
+from sfda_lightning.callbacks import Guide, NonFiniteError
 from sfda_lightning.experiments import records
 from sfda_lightning.experiments.records import Record
 from sfda_lightning.experiments.run import Cell, Run, Stage, digest
 from sfda_lightning.experiments.tracking import Tracking
 from sfda_lightning.files import atomic
+from sfda_lightning.methods.checkpoints import AtomicCheckpoints
 from sfda_lightning.methods.module import ClassifierModule
 
 POLL_SECONDS = 1.0
@@ -50,7 +50,7 @@ class Runner:
 
     Args:
         root: The benchmark's folder. With None, records can only be read.
-        out: Gets `records/`, `sources/` and `unfinished/`.
+        out: Gets `records/`, `sources/`, `guides/` and `unfinished/`.
         data_options: For every DataModule. Records don't hold them, so they must not change the result.
         trainer_options: The same, for every Trainer.
         tracking: Logs each fit to W&B.
@@ -192,7 +192,7 @@ class Runner:
             max_steps=stage.steps or -1,
             precision=run.precision,  # type: ignore[arg-type]
             callbacks=[ModelCheckpoint(checkpoint.parent, checkpoint.stem, enable_version_counter=False)],
-            plugins=[_AtomicCheckpoints()],
+            plugins=[AtomicCheckpoints()],
             **{"logger": logger} | TRAINER_DEFAULTS | self.trainer_options,
         )
         if trainer.num_devices * trainer.num_nodes > 1:  # the other ranks would wait for this one's lock
@@ -205,6 +205,8 @@ class Runner:
 
     def _module(self, run: Run, stage: Stage, model: Classifier) -> ClassifierModule:
         options = stage.options | {"views": Views(**stage.options.get("views", {})), "seed": run.seed}
+        if "guide" in options:
+            options["guide"] = Guide(options["guide"], cache=self.out / "guides")
         return getattr(sfda_lightning, stage.method)(model, **options)
 
     def _logger(self, name: str, job_type: str, config: dict[str, Any]) -> AbstractContextManager[Any]:
@@ -274,11 +276,3 @@ class Runner:
     def _lock(self, key: str, wait: bool) -> FileLock:
         """The system frees it when its process dies."""
         return FileLock(self.out / "unfinished" / f"{key}.lock", blocking=wait)
-
-
-class _AtomicCheckpoints(TorchCheckpointIO):
-    """Lightning writes to the system's temporary folder, and a kill can cut the copy from there to another disk."""
-
-    def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
-        with atomic(path) as temporary:
-            torch.save(checkpoint, temporary)

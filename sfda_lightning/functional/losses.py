@@ -18,10 +18,15 @@ def entropy(logits: Tensor) -> Tensor:
     return -(log_probabilities.exp() * log_probabilities).sum(1)
 
 
-def diversity(logits: Tensor) -> Tensor:
-    """−H(mean p), which is least when the batch's predictions spread evenly over the classes."""
+def _relative(prior: Tensor) -> Tensor:
+    """Each class's share over an equal one. The floor keeps the penalty for an absent class finite."""
+    return (len(prior) * prior).clamp(min=0.1)
+
+
+def diversity(logits: Tensor, prior: Tensor | None = None) -> Tensor:
+    """−H(mean p), which is least when the batch's predictions spread evenly, or its like for the shares `prior`."""
     log_mean = logits.log_softmax(1).logsumexp(0) - math.log(len(logits))
-    return (log_mean.exp() * log_mean).sum()
+    return (log_mean.exp() * (log_mean if prior is None else log_mean - _relative(prior).log())).sum()
 
 
 def masked_cross_entropy(logits: Tensor, labels: Tensor, mask: Tensor) -> Tensor:
@@ -34,9 +39,10 @@ def attraction(probabilities: Tensor, neighbours: Tensor) -> Tensor:
     return -(probabilities * neighbours.sum(1)).sum(1)
 
 
-def dispersion(probabilities: Tensor) -> Tensor:
-    """The mean over i of Σ_{m ≠ i} p_i·p_m."""
-    return (probabilities * (probabilities.sum(0) - probabilities)).sum(1).mean()
+def dispersion(probabilities: Tensor, prior: Tensor | None = None) -> Tensor:
+    """The mean over i of Σ_{m ≠ i} p_i·p_m. With a `prior`, sharing a class costs the less the commoner it is."""
+    overlap = probabilities * (probabilities.sum(0) - probabilities)
+    return (overlap if prior is None else overlap / _relative(prior)).sum(1).mean()
 
 
 def class_relationships(head_weight: Tensor, inter_weight: float = 1.0, coefficient: float | None = None) -> Tensor:

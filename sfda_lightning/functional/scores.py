@@ -4,14 +4,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from sfda_lightning.functional.losses import diversity
-
 SAMPLE_SIZE = 10_000  # of the images that k-means clusters
 
 
-def effective_classes(logits: Tensor) -> Tensor:
-    """exp H(mean p): the number of equally frequent classes that would spread as the predictions do."""
-    return (-diversity(logits)).exp()
+def effective_number(counts: Tensor) -> Tensor:
+    """exp H: the number of equally frequent classes that would spread as these counts or shares do."""
+    return torch.special.entr(counts / counts.sum()).sum().exp()
+
+
+def confident_agreement(predictions: Tensor, source_predictions: Tensor, source_confidences: Tensor) -> Tensor:
+    """The share of the source model's more confident half of predictions that `predictions` keep."""
+    confident = source_confidences >= source_confidences.median()
+    return (predictions == source_predictions)[confident].float().mean()
 
 
 def v_measure(features: Tensor, predictions: Tensor, classes: int) -> float:
@@ -27,10 +31,11 @@ def v_measure(features: Tensor, predictions: Tensor, classes: int) -> float:
 
 def label_free_scores(features: Tensor, logits: Tensor, source_logits: Tensor) -> dict[str, float]:
     """V-measure, the effective number of classes, agreement with the source model, and mean confidence."""
-    confidences, predictions = logits.softmax(1).max(1)
+    probabilities = logits.softmax(1)
+    confidences, predictions = probabilities.max(1)
     return {
         "v_measure": v_measure(features, predictions, logits.shape[1]),
-        "effective_classes": float(effective_classes(logits)),
+        "effective_classes": float(effective_number(probabilities.mean(0))),
         "source_agreement": float((predictions == source_logits.argmax(1)).float().mean()),
         "confidence": float(confidences.mean()),
     }

@@ -20,8 +20,8 @@ def attract_and_disperse(
     """Each prediction agrees with those of its neighbours, and differs from the rest of the batch."""
     probabilities, nearby = weak.probabilities, bank.probabilities[bank.neighbours(weak.indices, neighbours)]
     terms = {"attraction": masked_mean(attraction(probabilities, nearby), method.census.known[weak.indices])}
-    if method.setting != "partial":
-        terms["dispersion"] = decay(method.progress, beta) * dispersion(probabilities)
+    if method.census.uneven or method.setting != "partial":
+        terms["dispersion"] = decay(method.progress, beta) * dispersion(probabilities, method.census.expected)
     return terms
 
 

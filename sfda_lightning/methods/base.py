@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sfda_lightning.callbacks import Census, EMATeacher, TargetPass
+from sfda_lightning.callbacks import Census, EMATeacher, Guide, TargetPass
+from sfda_lightning.callbacks.census import Prior, stated_weights
 from sfda_lightning.data import Batch
 from sfda_lightning.distributed import gather
 from sfda_lightning.methods.module import ClassifierModule
@@ -19,6 +20,9 @@ class Method(ClassifierModule):
 
     Args:
         model: The source model.
+        prior: The classes' shares of the target: "estimate", "uniform" as the papers assume, a list of the classes
+            that are present, or a mapping from their names to their shares.
+        guide: A frozen encoder, or its timm name, in whose features pseudo-labels are found.
         train_head: Whether the head is trained too.
         options: See `ClassifierModule`.
     """
@@ -27,11 +31,29 @@ class Method(ClassifierModule):
     teacher_views: tuple[str, ...] = ()  # these need an `EMATeacher`
 
     def __init__(
-        self, model: Classifier | str | Path, *, train_head: bool = False, prior: str = "uniform", **options: Any
+        self,
+        model: Classifier | str | Path,
+        *,
+        prior: Prior = "estimate",
+        guide: Guide | str | None = None,
+        train_head: bool = False,
+        **options: Any,
     ) -> None:
         super().__init__(model, **options)
         self.model.head.requires_grad_(train_head)
-        self.target_pass, self.census = TargetPass(), Census()
+        stated_weights(prior, self.model.classes)  # refuses a wrong name now
+        self.prior, self.target_pass, self.census = prior, TargetPass(), Census()
+        if guide is not None:
+            self.guide = Guide(guide) if isinstance(guide, str) else guide
+
+    @property
+    def guided(self) -> bool:
+        return "guide" in self.states
+
+    def setup(self, stage: str) -> None:
+        if stage == "fit" and self.guided and "labels" not in self.states:
+            raise ValueError(f"This {type(self).__name__} has no pseudo-labels for a guide to decide. Pass guide=None.")
+        super().setup(stage)
 
     def loss(self, step: Step) -> dict[str, Tensor]:
         """The named terms whose sum is the loss of the global batch. This runs in fp32, and each term is logged."""

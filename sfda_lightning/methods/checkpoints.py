@@ -6,7 +6,10 @@ from typing import Any
 
 import numpy as np
 import torch
+from lightning.pytorch.plugins import TorchCheckpointIO
 
+from sfda_lightning.callbacks import Guide
+from sfda_lightning.files import atomic
 from sfda_lightning.views import Views
 
 KEY = "sfda_lightning"
@@ -19,6 +22,8 @@ def plain(arguments: dict[str, Any]) -> dict[str, Any]:
     def convert(value: Any) -> Any:
         if type(value) is Views:
             return asdict(value)
+        if isinstance(value, Guide):
+            return value.name
         if isinstance(value, np.generic | np.ndarray | torch.Tensor):
             return value.tolist()
         raise TypeError
@@ -55,3 +60,11 @@ def refuse_other_run(saved: dict[str, Any], current: dict[str, Any]) -> None:
                 f"Cannot resume: the checkpoint was made {cause}. To start a new run from its weights, "
                 f"use `{saved['method']}.load_from_checkpoint(path).model`."
             )
+
+
+class AtomicCheckpoints(TorchCheckpointIO):
+    """Lightning writes to the system's temporary folder, and a kill can cut the copy from there to another disk."""
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
+        with atomic(path) as temporary:
+            torch.save(checkpoint, temporary)

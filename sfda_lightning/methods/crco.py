@@ -34,6 +34,7 @@ class CRCo(Method):
         caco_temperature: CR-CACo's temperature.
         caco_views: The student's views that CR-CACo trains.
         confidence: CR-CACo uses an image when the teacher's top probability on its weak view is at least this.
+            None is 0.95, or 0 with a guide, whose labels do not rest on the teacher.
         labels_from: The prototype nearest to the "student"'s or the "teacher"'s weak feature, or the teacher's
             "prediction".
         refresh_every: Steps between new prototypes. None is each epoch.
@@ -70,7 +71,7 @@ class CRCo(Method):
         idco_weight: float = 0.5,
         caco_temperature: float = 0.07,
         caco_views: Sequence[str] = ("strong", "strong2"),
-        confidence: float = 0.95,
+        confidence: float | None = None,
         labels_from: Literal["student", "teacher", "prediction"] = "student",
         refresh_every: int | None = None,
         idco_temperature: float = 0.14,
@@ -134,7 +135,8 @@ class CRCo(Method):
             labels = (probabilities * self.census.present).argmax(1)
         else:
             labels = self.labels.of((step.student if self.labels_from == "student" else step.teacher)["weak"])
-        selected = (probabilities.amax(1) >= self.confidence) & self.census.known[step.indices]
+        confidence = (0.0 if self.guided else 0.95) if self.confidence is None else self.confidence
+        selected = (probabilities.amax(1) >= confidence) & self.census.known[step.indices]
         losses = []
         for view in self.caco_views:
             strong = step.student[view]

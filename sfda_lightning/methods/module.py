@@ -33,7 +33,8 @@ class ClassifierModule(LightningModule):
         lr: The rate of the bottleneck and the head. None keeps the optimiser's own, 0.01 for the named ones.
         backbone_factor: The backbone's rate, as a multiple of `lr`.
         weight_decay: None keeps the optimiser's own, 0.001 for "sgd".
-        optimizer: "sgd" (Nesterov, momentum 0.9), "adam", or a function from parameter groups to an optimiser.
+        optimizer: "sgd" (Nesterov, momentum 0.9), "adam", "relative" (Adam, scaled to each tensor), or a function
+            from parameter groups to an optimiser.
         decay_power: Rates are multiplied by (1 + decay_rate t/T)^−decay_power, so 0 keeps them constant.
         decay_rate: See `decay_power`.
         views: How images are augmented.

@@ -9,11 +9,13 @@ from torch.optim import Optimizer
 
 from sfda_lightning.models import Classifier
 
-OptimizerChoice = Literal["sgd", "adam"] | Callable[[Iterable], Optimizer]
+OptimizerChoice = Literal["sgd", "adam", "relative"] | Callable[[Iterable], Optimizer]
 NAMED: dict[Any, Callable[..., Optimizer]] = {
     "sgd": partial(torch.optim.SGD, lr=1e-2, momentum=0.9, nesterov=True, weight_decay=1e-3, fused=True),
     "adam": partial(torch.optim.Adam, lr=1e-2),
+    "relative": partial(torch.optim.Adam, lr=1e-2, fused=True),
 }
+SMALLEST_SCALE = 1e-2  # so that a tensor of zeros still moves
 
 
 def decay(progress: float, power: float = 0.75, rate: float = 10.0) -> float:
@@ -24,11 +26,23 @@ def decay(progress: float, power: float = 0.75, rate: float = 10.0) -> float:
 def build_optimizer(
     model: Classifier, choice: OptimizerChoice, lr: float | None, weight_decay: float | None, backbone_factor: float
 ) -> Optimizer:
-    """Two groups, the backbone first, at `backbone_factor` times the rate of the rest. None keeps the choice's own."""
+    """The backbone comes first, at `backbone_factor` times the rate of the rest. None keeps the choice's own.
+
+    "relative" is Adam with each tensor's rate times its root mean square. Training recipes leave weights at scales
+    that differ tenfold, and a rate that moves one model well then hardly moves another.
+    """
     backbone = [parameter for parameter in model.encoder.parameters() if parameter.requires_grad]
     rest = [p for part in (model.bottleneck, model.head) for p in part.parameters() if p.requires_grad]
     given = {name: value for name, value in {"lr": lr, "weight_decay": weight_decay}.items() if value is not None}
     factory = NAMED[choice] if isinstance(choice, str) else choice
-    optimizer = factory([{"params": backbone, **given}, {"params": rest, **given}])
-    optimizer.param_groups[0]["lr"] *= backbone_factor
+    groups = [(backbone, backbone_factor), (rest, 1.0)]
+    if choice == "relative":
+        groups = [([weight], factor * _scale(weight)) for weights, factor in groups for weight in weights]
+    optimizer = factory([{"params": weights, **given} for weights, _ in groups])
+    for group, (_, factor) in zip(optimizer.param_groups, groups, strict=True):
+        group["lr"] *= factor
     return optimizer
+
+
+def _scale(weight: torch.Tensor) -> float:
+    return max(float(weight.detach().square().mean().sqrt()), SMALLEST_SCALE)

@@ -15,8 +15,8 @@ from sfda_lightning.outputs import Outputs, Step
 def information_maximisation(method: Method, weak: Outputs) -> dict[str, Tensor]:
     """IM: each prediction is confident, and together they cover the classes."""
     terms = {"entropy": masked_mean(entropy(weak.logits), method.census.known[weak.indices])}
-    if method.setting != "partial":
-        terms["diversity"] = diversity(weak.logits)
+    if method.census.uneven or method.setting != "partial":
+        terms["diversity"] = diversity(weak.logits, method.census.expected)
     return terms
 
 
@@ -25,7 +25,7 @@ class SHOT(Method):
 
     Args:
         model: The source model.
-        label_weight: The weight of the cross-entropy. 0 is SHOT-IM.
+        label_weight: The weight of the cross-entropy. None is 0.3, or 1 with a guide. 0 is SHOT-IM.
         warmup_epochs: Epochs at the start without the cross-entropy.
         refresh_every: Steps between relabellings. None is each epoch.
         options: See `Method`.
@@ -35,20 +35,21 @@ class SHOT(Method):
         self,
         model: Classifier | str | Path,
         *,
-        label_weight: float = 0.3,
+        label_weight: float | None = None,
         warmup_epochs: int = 0,
         refresh_every: int | None = None,
         **options: Any,
     ) -> None:
         super().__init__(model, **options)
         self.label_weight, self.warmup_epochs = label_weight, warmup_epochs
-        if label_weight:
+        if label_weight != 0:
             self.labels = CentroidLabels(refresh_every)
 
     def loss(self, step: Step) -> dict[str, Tensor]:
         weak = step.student["weak"]
         terms = information_maximisation(self, weak)
-        if self.label_weight and self.current_epoch >= self.warmup_epochs:
+        if self.label_weight != 0 and self.current_epoch >= self.warmup_epochs:
+            weight = self.label_weight or (1.0 if self.guided else 0.3)
             labels, usable = self.labels.of(weak), self.labels.usable[step.indices]
-            terms["pseudo_label"] = self.label_weight * masked_cross_entropy(weak.logits, labels, usable)
+            terms["pseudo_label"] = weight * masked_cross_entropy(weak.logits, labels, usable)
         return terms

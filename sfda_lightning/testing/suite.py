@@ -68,7 +68,7 @@ class MethodSuite:
 
     @pytest.mark.parametrize("setting", ["partial", "open"])
     def test_trains_in_other_settings(self, setting: str) -> None:
-        method = self.fitted(self.make(setting=setting), max_epochs=2, callbacks=[Census(min_count=2)])
+        method = self.fitted(self.make(setting=setting, prior="uniform"), max_epochs=2, callbacks=[Census(min_count=2)])
         assert method.census.refreshed_at is not None
         assert method.census.known.all() == (setting == "partial")
         assert differing(toy_model().state_dict(), method.model.state_dict())

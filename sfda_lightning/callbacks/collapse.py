@@ -1,0 +1,86 @@
+"""Stops a run that has collapsed, and goes back to the last sound model."""
+
+from typing import TYPE_CHECKING, Any
+
+from lightning import Trainer
+from torch import Tensor
+
+from sfda_lightning.callbacks.guard import NonFiniteError
+from sfda_lightning.callbacks.state import Reader
+from sfda_lightning.functional.scores import confident_agreement, effective_number
+from sfda_lightning.outputs import Outputs
+
+if TYPE_CHECKING:
+    from sfda_lightning.methods.base import Method
+
+
+class CollapseGuard(Reader):
+    """Judges the model after each epoch, without labels. One that fails ends the fit, and `cause` says why.
+
+    `method.model` then gets back the weights of `sound_step`, the last that passed; 0 is the source model.
+
+    Args:
+        min_agreement: The least share of the source model's more confident half of predictions that must survive.
+        min_spread: The least effective number of predicted classes, as a share of the source model's or the prior's,
+            whichever is lower.
+    """
+
+    role = "collapse_guard"
+    order = 90
+    source_confidences: Tensor
+    source_predictions: Tensor
+
+    def __init__(self, min_agreement: float = 0.5, min_spread: float = 0.6) -> None:
+        super().__init__()
+        self.min_agreement, self.min_spread = min_agreement, min_spread
+        self.cause: str | None = None
+        self.sound_step = 0
+        self.sound_weights: dict[str, Tensor] = {}
+
+    def is_due(self, method: "Method") -> bool:
+        return self.refreshed_at is None
+
+    def reset(self, method: "Method") -> None:
+        super().reset(method)
+        self.cause = None
+        self._keep(method)
+
+    def refresh(self, target: Outputs, method: "Method") -> None:
+        self.source_confidences, self.source_predictions = target.probabilities.max(1)
+
+    def on_train_start(self, trainer: Trainer, method: Any) -> None:
+        trainer.should_stop |= self.cause is not None  # resumed after the collapse
+
+    def on_train_epoch_end(self, trainer: Trainer, method: Any) -> None:
+        self.cause = self.cause or self._fault(method.target_pass.outputs(method), method)
+        if self.cause:
+            trainer.should_stop = True
+            self._restore(method)
+        else:
+            self._keep(method)
+
+    def on_exception(self, trainer: Trainer, method: Any, exception: BaseException) -> None:
+        if isinstance(exception, NonFiniteError):
+            self.cause = "its numbers were no longer finite"
+            self._restore(method)
+
+    def _fault(self, target: Outputs, method: "Method") -> str | None:
+        agreement = float(confident_agreement(target.predictions, self.source_predictions, self.source_confidences))
+        if agreement < self.min_agreement:
+            return f"it kept only {agreement:.0%} of the source model's more confident predictions"
+        counts = (target.predictions.bincount(), self.source_predictions.bincount(), method.census.prior)
+        spread, *expected = (float(effective_number(count)) for count in counts)
+        if spread < self.min_spread * min(expected):
+            return f"its predictions fell into about {spread:.0f} classes, from {expected[0]:.0f}"
+        return None
+
+    def _keep(self, method: "Method") -> None:
+        self.sound_step = method.global_step
+        self.sound_weights = {name: value.to("cpu", copy=True) for name, value in method.model.state_dict().items()}
+
+    def _restore(self, method: "Method") -> None:
+        method.model.load_state_dict(self.sound_weights)
+        method.target_pass.reset(method)
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {name: getattr(self, name) for name in ("cause", "sound_step", "sound_weights")}

@@ -1,0 +1,44 @@
+"""Estimating which classes a target holds, and in which shares, without labels."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from sfda_lightning.functional.clustering import class_centroids, nearest_centroid, nearest_neighbours, sum_by_group
+
+QUERIES = 1024  # images whose neighbour is looked up, so that the cost grows with N and not N²
+CHUNK = 64
+
+
+def evident_shares(features: Tensor, probabilities: Tensor, rounds: int) -> Tensor:
+    """Each class's share of the centroid labels, after dropping the centroids that only split another class.
+
+    An absent class still gets a centroid, from the model's mistakes. It gives itself away: its own images put more
+    probability on the class of the centroid next to it.
+    """
+    features, count = F.normalize(features, dim=1), probabilities.shape[1]
+    classes, kept = torch.arange(count, device=features.device), None
+    while True:
+        labels = nearest_centroid(features, class_centroids(features, probabilities, kept, rounds))
+        sizes, votes = torch.bincount(labels, minlength=count), sum_by_group(probabilities, labels, count)
+        means = F.normalize(sum_by_group(features, labels, count), dim=1)
+        nearest = (means @ means.T).masked_fill_(sizes == 0, -torch.inf).fill_diagonal_(-torch.inf).argmax(1)
+        splits = (sizes > 0) & (sizes[nearest] > 0) & (votes[classes, nearest] > votes[classes, classes])
+        kept = (sizes > 0) & ~splits
+        if not splits.any() or not kept.any():
+            return sizes / len(features)
+
+
+def doubt(features: Tensor, predictions: Tensor) -> Tensor:
+    """The share of images whose nearest neighbour has another prediction: a stand-in for the error rate."""
+    if len(features) < 2:
+        return features.new_zeros(())
+    features = F.normalize(features, dim=1)
+    queries = torch.randperm(len(features), generator=torch.Generator().manual_seed(0))[:QUERIES].to(features.device)
+    neighbours = torch.cat([nearest_neighbours(features, chunk, 1)[:, 0] for chunk in queries.split(CHUNK)])
+    return (predictions[neighbours] != predictions[queries]).float().mean()
+
+
+def unevenness(shares: Tensor) -> Tensor:
+    """The share of the images that would have to change class to make all classes equal."""
+    return (shares - 1 / len(shares)).abs().sum() / 2
