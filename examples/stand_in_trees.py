@@ -13,9 +13,11 @@ from itertools import cycle, islice
 from pathlib import Path
 from types import SimpleNamespace
 
+import lightning as L
 import numpy as np
 from PIL import Image
 
+from sfda_lightning import EBPR, SHOT, AaD, Classifier, CRCo, SourceModel
 from sfda_lightning.data import DomainNetDataModule, OfficeHomeDataModule, VisDACDataModule
 from sfda_lightning.data.benchmarks.domainnet import SUBSET
 from sfda_lightning.models.preprocessing import Preprocessing
@@ -117,6 +119,18 @@ def check(data, size, num_classes):
     return right
 
 
+def fit_each_method(data):
+    """Three steps and a test, with a tiny untrained network. The passes are over the whole domain."""
+    model = Classifier.from_timm("test_resnet", data.benchmark.classes, image_size=16, pretrained=False)
+    quiet = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False)
+    for method in (SourceModel(model), SHOT(model), AaD(model), CRCo(model), CRCo(model, "aad"), EBPR(model)):
+        trainer, start = L.Trainer(max_steps=3, limit_val_batches=0, devices=1, **quiet), time.perf_counter()
+        trainer.fit(method, data)
+        trainer.test(method, data, verbose=False)
+        counts = f"{trainer.global_step} steps on {data.num_images:,}, tested {len(method.evaluation.outputs.logits):,}"
+        print(f"{data.benchmark.title:14} {type(method).__name__:12} {counts}, {time.perf_counter() - start:.0f} s")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("out", type=Path, help="a new folder, or one that this script made")
@@ -125,6 +139,7 @@ def main():
         type=Path,
         help="a folder that holds real lists at any depth: Art.txt, validation_image_list.txt, clipart_train.txt...",
     )
+    parser.add_argument("--fit", action="store_true", help="also run every method briefly on each largest target")
     arguments = parser.parse_args()
     out, lists = arguments.out, arguments.lists
     if any(out.glob("*")) and not (out / "squares").is_dir():
@@ -139,6 +154,11 @@ def main():
     print(f"{'benchmark':14} {'domain':11} classes training  scoring      all published setup s")
     if not all([check(*case) for case in cases(out)]):  # noqa: C419 (every row is printed)
         raise SystemExit("Some counts differ from the published ones.")
+    if arguments.fit:
+        fit_each_method(OfficeHomeDataModule(out / "office-home", "Product", batch_size=512))
+        fit_each_method(VisDACDataModule(out / "visda-c", "validation", batch_size=512))
+        fit_each_method(DomainNetDataModule(out / "domainnet", "real", num_classes=126, batch_size=512))
+        fit_each_method(DomainNetDataModule(out / "domainnet", "real", batch_size=512))
 
 
 if __name__ == "__main__":

@@ -1,3 +1,22 @@
 import os
 
 os.environ |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1"}
+
+import pytest
+
+
+@pytest.fixture
+def write_photos():
+    """Writes toy images into a folder: in class folders, or flat."""
+    from torchvision.transforms.functional import to_pil_image
+
+    from sfda_lightning.testing.toys import CLASSES, toy_images
+
+    def write(folder, count=24, labelled=False, seed=0):
+        for number, (image, label) in enumerate(zip(*toy_images(count, seed), strict=True)):
+            path = folder / (CLASSES[label] if labelled else "") / f"{number:03}.png"
+            path.parent.mkdir(parents=True, exist_ok=True)
+            to_pil_image(image).save(path)
+        return folder
+
+    return write

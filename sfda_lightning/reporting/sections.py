@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from sfda_lightning.functional.metrics import accuracies, class_accuracies
-from sfda_lightning.functional.scores import effective_classes
+from sfda_lightning.functional.scores import effective_number
 from sfda_lightning.reporting import figures
 from sfda_lightning.reporting.blocks import Block, Chart, Charts, Column, Gallery, Kind, Matrix, Measure, Section, Table
 from sfda_lightning.reporting.comparison import Comparison, highest, sample
@@ -29,7 +29,7 @@ def summary(both: Comparison) -> list[Measure]:
             if key in after and after[key].isfinite()
         ]
     confidences = [float(side.confidences.mean()) for side in (both.before, both.after)]
-    spreads = [float(effective_classes(side.outputs.logits)) for side in (both.before, both.after)]
+    spreads = [float(effective_number(side.outputs.probabilities.mean(0))) for side in (both.before, both.after)]
     return [
         *measures,
         Measure("changed", "Predictions changed", "share", None, float(both.changed.double().mean())),

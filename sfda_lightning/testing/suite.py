@@ -51,7 +51,7 @@ class MethodSuite:
     @pytest.mark.parametrize("kind", ["resnet", "vit"])
     def test_trains_a_copy(self, kind: Any) -> None:
         source = copy.deepcopy(toy_model(kind).state_dict())
-        method = self.fitted(self.make(kind), max_epochs=2)
+        method = self.fitted(self.make(kind, prior="uniform"), max_epochs=2)
         changed = differing(source, method.model.state_dict())
         assert {name for name, weight in method.model.named_parameters() if not weight.requires_grad}.isdisjoint(
             changed
@@ -72,6 +72,16 @@ class MethodSuite:
         assert method.census.refreshed_at is not None
         assert method.census.known.all() == (setting == "partial")
         assert differing(toy_model().state_dict(), method.model.state_dict())
+
+    def test_an_uneven_target_keeps_the_sources_statistics(self, tmp_path: Path) -> None:
+        images, labels = toy_images(48)
+        data = DatasetDataModule(TensorDataset(images[labels < 2]), batch_size=8)
+        saver = ModelCheckpoint(tmp_path, "{epoch}", save_top_k=-1)
+        method = self.fitted(self.make(prior={"red": 3, "green": 1}), data, max_epochs=2, callbacks=[saver])
+        changed = differing(toy_model().state_dict(), method.model.state_dict())
+        assert changed and not any("running" in name for name in changed)
+        resumed = self.fitted(self.make(prior={"red": 3, "green": 1}), data, tmp_path / "epoch=0.ckpt", max_epochs=2)
+        assert differing(snapshot(method), snapshot(resumed)) == []
 
     def test_labels_do_not_leak(self) -> None:
         images, labels = toy_images(25)

@@ -3,6 +3,7 @@ from functools import partial
 from examples.own_method import NRC
 from sfda_lightning import EBPR, SHOT, AaD, CRCo
 from sfda_lightning.testing import MethodSuite
+from tests.toy_guide import guided
 
 
 class TestSHOT(MethodSuite):
@@ -23,6 +24,18 @@ class TestCRCoOnAaD(MethodSuite):
 
 class TestEBPR(MethodSuite):
     method = EBPR
+
+
+class TestGuidedSHOT(MethodSuite):
+    method = partial(guided, SHOT)
+
+
+class TestGuidedCRCo(MethodSuite):
+    method = partial(guided, CRCo)
+
+
+class TestGuidedEBPR(MethodSuite):
+    method = partial(guided, EBPR)
 
 
 class TestNRC(MethodSuite):

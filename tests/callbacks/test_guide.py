@@ -1,0 +1,88 @@
+import pytest
+import timm
+import torch
+import torch.nn.functional as F
+from lightning.pytorch.callbacks import ModelCheckpoint
+from safetensors.torch import save_file
+
+from sfda_lightning import EBPR, SHOT, AaD, CRCo, Views
+from sfda_lightning.callbacks import Guide, GuideUnavailableError
+from sfda_lightning.data import ImageFolderDataModule, read_image
+from sfda_lightning.functional.clustering import class_centroids, nearest_centroid
+from sfda_lightning.models import Preprocessing
+from sfda_lightning.testing.toys import quiet_trainer, toy_data, toy_model
+from tests.methods import tiny
+from tests.toy_guide import ToyGuide
+
+
+def fit(guide, data, kind=SHOT, resume=None, **options):
+    method = kind(toy_model(), guide=guide, seed=0)
+    quiet_trainer(**{"max_epochs": 2} | options).fit(method, data, ckpt_path=resume)
+    return method
+
+
+def test_a_timm_encoder_embeds_at_its_own_size_and_normalisation(tmp_path, write_photos):
+    network = timm.create_model("test_vit", num_classes=0).eval()
+    save_file(network.state_dict(), tmp_path / "guide.safetensors")
+    data = ImageFolderDataModule(write_photos(tmp_path / "photos", 9), batch_size=4)
+    method = fit(Guide("test_vit", 160, weights=tmp_path / "guide.safetensors"), data)
+    pixels = torch.stack([read_image(file, Preprocessing(160, 183, (0.5,) * 3, (0.5,) * 3)) for file in data.files])
+    embeddings = network((Views().test(pixels, 160) - 0.5) / 0.5).detach()
+    torch.testing.assert_close(method.guide.features, F.normalize(embeddings - embeddings.mean(0)), atol=1e-3, rtol=0)
+    assert method.model.state_dict().keys() == toy_model().state_dict().keys()
+
+
+def test_images_are_embedded_once_over_epochs_fits_and_resumes(tmp_path):
+    guide, fresh = ToyGuide(), ToyGuide()
+    fit(guide, toy_data(), callbacks=[ModelCheckpoint(tmp_path, "run")])
+    fit(guide, toy_data(), EBPR)
+    fit(fresh, toy_data(), resume=tmp_path / "run.ckpt", max_epochs=3)
+    assert (guide.shown, fresh.shown) == ([(8, 3, 8, 8)] * 3 + [(1, 3, 8, 8)], [])
+    assert fresh.features.equal(guide.features)
+
+
+def test_the_cache_serves_a_part_of_the_files_and_is_never_stale(tmp_path, write_photos):
+    photos = write_photos(tmp_path / "photos", labelled=True)
+
+    def embed(cache=tmp_path / "cache", **options):
+        return fit(ToyGuide(cache=cache), ImageFolderDataModule(photos, **options), max_epochs=1).guide
+
+    assert embed().shown
+    part = embed(classes=["red", "blue"])
+    assert not part.shown
+    torch.testing.assert_close(part.features, embed(None, classes=["red", "blue"]).features)
+    write_photos(photos, 1, labelled=True, seed=1)
+    assert embed().shown
+
+
+@pytest.mark.parametrize("kind", [SHOT, CRCo])
+def test_labels_are_five_rounds_of_centroids_in_the_guides_features(kind):
+    method = tiny.build(kind, guide=ToyGuide())
+    (step,) = tiny.record(method, 1)
+    features = method.guide.features
+    labels = nearest_centroid(features, class_centroids(features, step.target.probabilities.float(), rounds=5))
+    assert method.labels.of(step.target).equal(labels)
+    assert not tiny.fit(tiny.build(kind)).labels.labels.equal(labels)
+    if kind is SHOT:
+        expected = F.cross_entropy(step.student["weak"].logits, labels[step.indices])
+        assert float(step.terms["pseudo_label"]) == pytest.approx(float(expected.detach()), rel=1e-4)
+
+
+def test_ebpr_clusters_the_guides_features():
+    guided, alone = tiny.fit(tiny.build(EBPR, guide=ToyGuide())), tiny.build(EBPR)
+    (step,) = tiny.record(alone, 1)
+    assert not guided.labels.labels.equal(alone.labels.labels)
+    assert guided.labels.labels.equal(
+        alone.labels.label(tiny.outputs(guided.guide.features, step.target.logits), alone)
+    )
+
+
+def test_missing_weights_say_how_to_go_on(tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    with pytest.raises(GuideUnavailableError, match="guide=None"):
+        fit("test_vit.r160_in1k", toy_data())
+
+
+def test_a_method_without_labels_refuses_a_guide():
+    with pytest.raises(ValueError, match="guide=None"):
+        fit(ToyGuide(), toy_data(), AaD)

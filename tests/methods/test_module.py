@@ -1,0 +1,131 @@
+import numpy as np
+import pytest
+import timm
+import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.loggers import CSVLogger
+from torch.utils.data import DataLoader, TensorDataset
+
+from sfda_lightning import EBPR, SHOT, AaD, Classifier, CRCo, SourceModel
+from sfda_lightning.callbacks import MemoryBank, NonFiniteError
+from sfda_lightning.data import DatasetDataModule
+from sfda_lightning.methods.optimisers import build_optimizer
+from sfda_lightning.methods.trainers import freeze_unused, refuse_unsupported
+from sfda_lightning.testing.toys import CLASSES, AfterStep, differing, quiet_trainer, toy_data, toy_images, toy_model
+
+
+def checkpoint_of(method, folder):
+    quiet_trainer(max_epochs=1, callbacks=[ModelCheckpoint(folder, "run")]).fit(method, toy_data())
+    return folder / "run.ckpt"
+
+
+def test_a_bare_loader_is_pointed_to_the_adapter():
+    with pytest.raises(TypeError, match=r"DatasetDataModule\(dataset\)"):
+        quiet_trainer().fit(SHOT(toy_model()), DataLoader(TensorDataset(*toy_images(8))))
+
+
+@pytest.mark.parametrize("precision", ["bf16-true", "64-true"])
+def test_other_precisions_are_refused(precision):
+    with pytest.raises(ValueError, match="must stay in fp32"):
+        quiet_trainer(precision=precision).fit(SHOT(toy_model()), toy_data())
+
+
+def test_sync_batchnorm_is_refused_where_it_would_drop_activations():
+    model = Classifier.from_timm("test_efficientnet", CLASSES, 16, pretrained=False)
+    with pytest.raises(ValueError, match="convert_sync_batchnorm"):
+        refuse_unsupported(quiet_trainer(strategy="ddp", devices=2, sync_batchnorm=True), model)
+
+
+def test_one_image_is_refused():
+    with pytest.raises(ValueError, match="Add images"):
+        quiet_trainer().fit(SHOT(toy_model()), toy_data(1))
+
+
+def test_two_callbacks_in_one_role_are_refused():
+    subclass = type("Mine", (MemoryBank,), {"state_key": "mine"})
+    with pytest.raises(ValueError, match="two callbacks in the role 'bank'"):
+        quiet_trainer(callbacks=[MemoryBank(), subclass()]).fit(AaD(toy_model()), toy_data())
+
+
+def test_a_test_without_labels_says_so():
+    with pytest.raises(ValueError, match="predict"):
+        quiet_trainer().test(SHOT(toy_model()), DatasetDataModule(TensorDataset(toy_images(8)[0])))
+
+
+def test_parameters_that_no_logit_uses_are_frozen_for_ddp():
+    network = timm.create_model("test_vit", num_classes=3, img_size=16)
+    network.spare = torch.nn.Parameter(torch.ones(1))
+    model = Classifier.wrap(network, CLASSES)
+    freeze_unused(model)
+    assert [name for name, weight in model.named_parameters() if not weight.requires_grad] == ["encoder.network.spare"]
+
+
+def test_weights_that_are_not_finite_stop_the_run():
+    def spoil(method):
+        if method.global_step == 3:
+            method.model.bottleneck.state_dict().popitem(last=False)[1].fill_(torch.inf)
+
+    with pytest.raises(NonFiniteError, match="weights were not finite after step 2"):
+        quiet_trainer(max_epochs=1, callbacks=[AfterStep(spoil)]).fit(SHOT(toy_model()), toy_data())
+
+
+def test_numpy_arguments_leave_a_checkpoint_loadable(tmp_path):
+    checkpoint = checkpoint_of(EBPR(toy_model(), ect_weight=np.float64(0.5), rounds=np.int64(2)), tmp_path)
+    loaded = EBPR.load_from_checkpoint(checkpoint)
+    assert (loaded.ect_weight, loaded.labels.rounds) == (0.5, 2)
+
+
+@pytest.mark.parametrize(
+    ("other", "cause"),
+    [(SHOT, "by CRCo, not SHOT"), (lambda model: CRCo(model, "aad"), "with the callbacks")],
+)
+def test_resuming_another_method_is_refused(tmp_path, other, cause):
+    checkpoint = checkpoint_of(CRCo(toy_model()), tmp_path)
+    with pytest.raises(ValueError, match=cause):
+        quiet_trainer(max_epochs=2).fit(other(toy_model()), toy_data(), ckpt_path=checkpoint)
+
+
+def test_a_checkpoint_is_tested_on_other_images(tmp_path):
+    method = CRCo(toy_model())
+    checkpoint, other = checkpoint_of(method, tmp_path), toy_data(13, seed=3)
+    restored = CRCo(toy_model())
+    assert quiet_trainer().test(restored, other, checkpoint, False) == quiet_trainer().test(method, other, None, False)
+    assert differing(restored.state_dict(), method.state_dict()) == []
+
+
+def test_checkpoint_format_1(tmp_path):
+    checkpoint = torch.load(checkpoint_of(CRCo(toy_model(), "aad", seed=7), tmp_path), weights_only=True)
+    ours = checkpoint["sfda_lightning"]
+    assert ours.keys() == {"format_version", "method", "classifier", "images", "roles", "seed"}
+    assert (ours["format_version"], ours["method"], ours["seed"]) == (1, "CRCo", 7)
+    assert checkpoint["callbacks"]["sfda_lightning/bank"].keys() == {"features", "probabilities", "refreshed_at"}
+    ours["format_version"] = 2
+    torch.save(checkpoint, tmp_path / "newer.ckpt")
+    with pytest.raises(ValueError, match="Upgrade"):
+        CRCo.load_from_checkpoint(tmp_path / "newer.ckpt")
+
+
+def test_a_reused_trainer_keeps_the_first_checkpoint_and_gives_each_method_its_length(tmp_path):
+    trainer = quiet_trainer(limit_train_batches=1, limit_val_batches=0, callbacks=[ModelCheckpoint(tmp_path)])
+    source = SourceModel(toy_model())
+    trainer.fit(source, toy_data())
+    trainer.fit(SHOT(source.model), toy_data())
+    assert sorted(torch.load(path)["global_step"] for path in tmp_path.iterdir()) == [15, 20]
+
+
+def test_any_logger_gets_the_terms_and_thresholds(tmp_path):
+    quiet_trainer(max_epochs=1, logger=CSVLogger(tmp_path), log_every_n_steps=1).fit(EBPR(toy_model()), toy_data())
+    columns = set(next(tmp_path.rglob("metrics.csv")).read_text().splitlines()[0].split(","))
+    names = ["loss", "pseudo_label", "ect", "reliable_share", "global_threshold", "mean_class_threshold"]
+    assert {f"{when}/{name}" for when in ("train", "epoch") for name in names} | {"val/accuracy"} <= columns
+
+
+@pytest.mark.parametrize("scale", [1, 12])
+def test_the_relative_optimiser_moves_weights_by_a_share_of_their_size(scale):
+    model = SourceModel(toy_model()).model
+    weight = next(model.encoder.parameters())
+    weight.data *= scale
+    start, optimizer = weight.detach().clone(), build_optimizer(model, "relative", None, None, 0.1)
+    weight.grad = torch.ones_like(weight)
+    optimizer.step()
+    assert float((weight.detach() - start).norm() / start.norm()) == pytest.approx(1e-3, rel=1e-2)

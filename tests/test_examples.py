@@ -1,0 +1,137 @@
+import json
+import re
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import timm
+import torch
+
+from examples import adapt_folder, stress
+from examples.own_method import NRC
+from sfda_lightning import Classifier, CRCo, Views
+from sfda_lightning.data import Office31DataModule
+from sfda_lightning.reporting import read_predictions
+from sfda_lightning.testing.toys import CLASSES, differing, toy_model
+from tests.functional import naive
+from tests.methods import tiny
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+
+
+def run_script(monkeypatch, name, *arguments):
+    monkeypatch.syspath_prepend(EXAMPLES)
+    monkeypatch.setattr(sys, "argv", [name, *map(str, arguments)])
+    runpy.run_path(str(EXAMPLES / name), run_name="__main__")
+
+
+def test_importing_the_package_imports_neither_wandb_nor_pot():
+    check = "import sys, sfda_lightning; print(sorted({'wandb', 'ot'} & sys.modules.keys()))"
+    assert subprocess.run([sys.executable, "-c", check], capture_output=True, text=True).stdout == "[]\n"
+
+
+def test_the_quickstart(tmp_path, monkeypatch, capsys):
+    run_script(monkeypatch, "quickstart.py", "--out", tmp_path, "--epochs", 1)
+    before, after = map(float, re.findall(r"adaptation: ([\d.]+)%", capsys.readouterr().out))
+    assert after > before + 5
+    assert {path.name for path in tmp_path.iterdir()} == {"change.png", "report.html"}
+
+
+def test_the_cli_config_on_two_processes_and_its_checkpoint(tmp_path, write_photos, monkeypatch):
+    write_photos(tmp_path / "data/office31/webcam", labelled=True)
+    toy_model().save(tmp_path / "amazon.safetensors")
+    arguments = ["--config", EXAMPLES / "cli.yaml", "--data.batch_size=8", "--trainer.accelerator=cpu"]
+    ddp = ["--trainer.devices=2", "--trainer.strategy=ddp", "--trainer.max_epochs=1"]
+    subprocess.run(
+        [sys.executable, EXAMPLES / "cli.py", "fit", *arguments, *ddp], cwd=tmp_path, check=True, timeout=600
+    )
+    [checkpoint] = tmp_path.rglob("*.ckpt")
+    loaded = CRCo.load_from_checkpoint(checkpoint)
+    assert (loaded.baseline, loaded.views) == ("aad", Views(min_area=0.08))
+    assert differing(loaded.model.state_dict(), toy_model().state_dict())
+    assert "scores/v_measure" in next(tmp_path.rglob("metrics.csv")).read_text()
+
+    monkeypatch.chdir(tmp_path)
+    run_script(monkeypatch, "cli.py", "fit", *arguments, "--trainer.max_epochs=2", "--ckpt_path", checkpoint)
+    assert max(torch.load(path)["global_step"] for path in tmp_path.rglob("*.ckpt")) == 6
+
+
+def test_nrc_follows_its_formula():
+    (step,) = tiny.record(tiny.build(NRC), 1)
+    weak = step.student["weak"]
+    features, stored = step.target.features.clone(), step.target.probabilities
+    features[step.indices], stored[step.indices] = weak.features.detach(), weak.probabilities.detach()
+
+    def near(i):
+        others = [j for j in range(len(features)) if j != i]
+        return sorted(others, key=lambda j: -float(naive.unit(features[i]) @ naive.unit(features[j])))[:3]
+
+    total = 0
+    for i, p in zip(step.indices, weak.probabilities, strict=True):
+        for j in near(i):
+            total += (1 if i in near(j) else 0.1) * p @ stored[j] + 0.1 * sum(p @ stored[m] for m in near(j))
+    mean = weak.probabilities.mean(0)
+    step.assert_loss({"neighbours": -total / len(step.indices), "diversity": (mean * mean.log()).sum()})
+
+
+def test_own_method_as_a_script(tmp_path, write_photos, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    toy_model().save("source.safetensors")
+    run_script(monkeypatch, "own_method.py", "source.safetensors", write_photos(tmp_path / "photos"), "new.safetensors")
+    assert differing(Classifier.load("new.safetensors").state_dict(), toy_model().state_dict())
+
+
+def test_adapt_folder_from_a_state_dict_and_then_on_new_photos(tmp_path, write_photos, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    torch.save(timm.create_model("test_resnet", num_classes=3).state_dict(), "weights.pt")
+    Path("classes.txt").write_bytes("\ufeffred\r\ngreen\r\nblue\r\n\r\n".encode())
+    write_photos(tmp_path / "photos")
+    write_photos(tmp_path / "more", 5)
+    adapt_folder.main(
+        "weights.pt photos --out out --timm test_resnet --classes classes.txt --image-size 16 --guide none".split()  # noqa: SIM905
+    )
+    assert Classifier.load("out/model.safetensors").classes == CLASSES
+    adapt_folder.main(["out/model.safetensors", "more", "--out", "more.csv", "--predict-only"])
+    assert len(read_predictions("more.csv")) == 5
+
+
+@pytest.fixture
+def office(tmp_path):
+    for domain in ("amazon", "webcam"):
+        for name in Office31DataModule.benchmark.classes:
+            (tmp_path / domain / name).mkdir(parents=True)
+            for number in range(20):
+                (tmp_path / domain / name / f"{number}.jpg").touch()
+    return tmp_path
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    ("case", "images", "classes"),
+    [("no shift", 62, None), ("whole target", 620, 31), ("third of classes", 200, 10), ("two classes", 40, 2)],
+)
+def test_stress_cases(office, case, images, classes):
+    files = stress.choose_files(case, office, "amazon:webcam", [], 800)
+    assert len(set(files)) == images
+    assert classes in (None, len({file.parent for file in files}))
+    assert {file.parts[-3] for file in files} == {"amazon" if case == "no shift" else "webcam"}
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_the_stress_tail_and_unknown_share(office):
+    names = [file.parent.name for file in stress.choose_files("long tail", office, "amazon:webcam", [], 800)]
+    sizes = sorted(map(names.count, set(names)))
+    assert (len(sizes), sizes[0], sizes[-1]) == (31, 1, 20)
+    known = Office31DataModule.benchmark.classes[:12]
+    files = stress.choose_files("fifth unknown", office, "amazon:webcam", known, 800)
+    assert (len(files), sum(file.parent.name not in known for file in files)) == (300, 60)
+
+
+def test_the_stress_table_shows_gains_and_gaps(tmp_path, capsys):
+    result = {"images": 50, "scored": 40, "right_before": 20, "right_after": 30, "uneven": True}
+    (tmp_path / "stress").mkdir()
+    (tmp_path / "stress/amazon-webcam-800-long-tail-shot.json").write_text(json.dumps(result))
+    stress.main(["--out", str(tmp_path), "--rows", "shot", "aad"])
+    assert "| amazon → webcam | long tail | 50 | 50.0 | +25.0 | – |" in capsys.readouterr().out
