@@ -91,7 +91,7 @@ def adapt(
     settings = {"max_epochs": epochs, "logger": logger or False, "log_every_n_steps": 1} | (trainer_options or {})
     name = _run_name(module, data, epochs)
     saver = ModelCheckpoint(workshop, name, enable_version_counter=False, save_on_train_epoch_end=True)
-    trainer = _trainer(settings, [LabelFreeScores(), guard, saver])
+    trainer = _trainer(source, settings, [LabelFreeScores(), guard, saver])
     checkpoint = workshop / f"{name}.ckpt"
     before = _outputs(trainer, module, data)
     with suppress(NonFiniteError), warnings.catch_warnings():  # the guard has gone back to sound weights
@@ -115,14 +115,22 @@ def adapt(
     return Adaptation(module, data.paths, before, after, notes)
 
 
-def predict(model: Classifier | str | Path, images: Images, out: str | Path, *, overwrite: bool = False) -> None:
+def predict(
+    model: Classifier | str | Path,
+    images: Images,
+    out: str | Path,
+    *,
+    overwrite: bool = False,
+    trainer_options: dict[str, Any] | None = None,
+) -> None:
     """Write the file `out`, like `adapt`'s predictions.csv, for any images. Nothing is trained."""
     out = Path(out).expanduser()
     if out.exists() and not overwrite:
         raise FileExistsError(f"{out} exists. Choose another name, or pass overwrite=True.")
     module = Method(_classifier(model))
     data = images if isinstance(images, DomainDataModule) else ImageFolderDataModule(images, labels=False)
-    outputs = _outputs(_trainer({"logger": False, "enable_checkpointing": False}, []), module, data)
+    trainer = _trainer(module.model, {"logger": False, "enable_checkpointing": False} | (trainer_options or {}), [])
+    outputs = _outputs(trainer, module, data)
     write_predictions(out, *_by_path(data, outputs), module.model.classes)
 
 
@@ -160,8 +168,9 @@ def _run_name(module: Method, data: DomainDataModule, epochs: int) -> str:
     return hashlib.sha256(weights + ascii((call, data.fingerprint)).encode()).hexdigest()[:16]
 
 
-def _trainer(options: dict[str, Any], callbacks: list[L.Callback]) -> L.Trainer:
-    defaults = {"devices": 1, "precision": fast_precision(), "enable_model_summary": False, "num_sanity_val_steps": 0}
+def _trainer(model: Classifier, options: dict[str, Any], callbacks: list[L.Callback]) -> L.Trainer:
+    precision = fast_precision(model.preprocessing.image_size)
+    defaults = {"devices": 1, "precision": precision, "enable_model_summary": False, "num_sanity_val_steps": 0}
     options = defaults | options | {"callbacks": [*callbacks, *options.get("callbacks", [])]}
     trainer = L.Trainer(**{"plugins": [AtomicCheckpoints()]} | options)
     if trainer.num_devices * trainer.num_nodes > 1:

@@ -9,10 +9,11 @@ from torch import Tensor
 from sfda_lightning.callbacks.state import State
 
 NEVER = torch.iinfo(torch.int64).max
+ADVICE = "Try a lower `lr`, or a wider precision."
 
 
 class NonFiniteError(RuntimeError):
-    """A loss term or a weight became NaN or infinite."""
+    """A loss term, a weight or a logit became NaN or infinite."""
 
 
 class FiniteGuard(State):
@@ -36,16 +37,15 @@ class FiniteGuard(State):
             self._first_bad[name] = torch.minimum(bad_at, self._first_bad.get(name, bad_at))
 
     def check(self, module: LightningModule) -> None:
-        advice = "No checkpoint was written since. Try a lower `lr`, or a wider precision."
         first_bad = {name: int(step) for name, step in self._first_bad.items()}
         if (step := min(first_bad.values(), default=NEVER)) != NEVER:
             terms = ", ".join(repr(name) for name in first_bad if first_bad[name] == step)
-            raise NonFiniteError(f"The loss term {terms} was not finite at step {step}. {advice}")
+            raise NonFiniteError(f"The loss term {terms} was not finite at step {step}. {ADVICE}")
         weights = [tensor for tensor in module.state_dict().values() if tensor.is_floating_point()]
         finite = bool(torch.nn.utils.get_total_norm(weights, torch.inf).isfinite())
         # BatchNorm statistics differ between processes, and one must not stop alone.
         if module.trainer.strategy.reduce_boolean_decision(not finite, all=False):
-            raise NonFiniteError(f"The weights were not finite after step {module.global_step - 1}. {advice}")
+            raise NonFiniteError(f"The weights were not finite after step {module.global_step - 1}. {ADVICE}")
 
     def on_train_batch_end(self, trainer: Trainer, module: LightningModule, *_: Any) -> None:
         if (trainer.fit_loop.total_batch_idx + 1) % self.every == 0 or trainer.is_last_batch:

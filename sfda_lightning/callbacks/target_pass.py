@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from lightning import Trainer
 
+from sfda_lightning.callbacks.guard import ADVICE, NonFiniteError
 from sfda_lightning.callbacks.state import Reader, State
 from sfda_lightning.distributed import make_equal
 from sfda_lightning.outputs import Outputs
@@ -31,6 +32,8 @@ class TargetPass(State):
         """Every target image's outputs under the present weights. All processes must call this together."""
         if self._outputs is None:
             self._outputs = self._run(method)
+        if not self._outputs.logits.isfinite().all():
+            raise NonFiniteError(f"The model's logits were not finite after {method.global_step} steps. {ADVICE}")
         return self._outputs
 
     @torch.no_grad()
