@@ -172,7 +172,8 @@ def _trainer(model: Classifier, options: dict[str, Any], callbacks: list[L.Callb
     precision = fast_precision(model.preprocessing.image_size)
     defaults = {"devices": 1, "precision": precision, "enable_model_summary": False, "num_sanity_val_steps": 0}
     options = defaults | options | {"callbacks": [*callbacks, *options.get("callbacks", [])]}
-    trainer = L.Trainer(**{"plugins": [AtomicCheckpoints()]} | options)
+    options.setdefault("plugins", [AtomicCheckpoints()])
+    trainer = L.Trainer(**options)
     if trainer.num_devices * trainer.num_nodes > 1:
         raise ValueError("adapt takes one device. For several, give the method and callbacks to your own Trainer.")
     return trainer

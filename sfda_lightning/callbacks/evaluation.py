@@ -25,14 +25,14 @@ class Evaluation(State):
     outputs: Outputs
     per_class: dict[str, float]
 
-    def _start(self, trainer: Trainer, module: Any) -> None:
+    def on_validation_epoch_start(self, trainer: Trainer, module: Any) -> None:
         make_equal(module.model.buffers())
         self._batches: list[tuple[Outputs, torch.Tensor]] = []
 
-    def _collect(self, trainer: Trainer, module: Any, outputs: Any, *_: Any, **__: Any) -> None:
+    def on_validation_batch_end(self, trainer: Trainer, module: Any, outputs: Any, *args: Any, **kwargs: Any) -> None:
         self._batches.append((outputs["outputs"], outputs["labels"]))
 
-    def _finish(self, trainer: Trainer, module: Any) -> None:
+    def on_validation_epoch_end(self, trainer: Trainer, module: Any) -> None:
         outputs, label_batches = zip(*self._batches, strict=True)
         self.outputs, labels, self._batches = Outputs.join(outputs), torch.cat(label_batches), []
         labelled, open_set = labels != UNLABELLED, module.setting == "open"
@@ -48,6 +48,11 @@ class Evaluation(State):
             stage = "test" if trainer.testing else "val"
             module.log(f"{stage}/{name}", value, prog_bar=name == "accuracy", sync_dist=True, reduce_fx="max")
 
-    on_validation_epoch_start = on_test_epoch_start = _start
-    on_validation_batch_end = on_test_batch_end = _collect
-    on_validation_epoch_end = on_test_epoch_end = _finish
+    def on_test_epoch_start(self, trainer: Trainer, module: Any) -> None:
+        self.on_validation_epoch_start(trainer, module)
+
+    def on_test_batch_end(self, *args: Any, **kwargs: Any) -> None:
+        self.on_validation_batch_end(*args, **kwargs)
+
+    def on_test_epoch_end(self, trainer: Trainer, module: Any) -> None:
+        self.on_validation_epoch_end(trainer, module)

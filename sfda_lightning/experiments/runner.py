@@ -206,7 +206,7 @@ class Runner:
     def _module(self, run: Run, stage: Stage, model: Classifier) -> ClassifierModule:
         options = stage.options | {"views": Views(**stage.options.get("views", {})), "seed": run.seed}
         if "guide" in options:
-            options["guide"] = Guide(options["guide"], cache=self.out / "guides")
+            options["guide"] = Guide(stage.options["guide"], cache=self.out / "guides")
         return getattr(sfda_lightning, stage.method)(model, **options)
 
     def _logger(self, name: str, job_type: str, config: dict[str, Any]) -> AbstractContextManager[Any]:

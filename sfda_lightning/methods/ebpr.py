@@ -74,7 +74,7 @@ class EBPR(Method):
     ) -> None:
         super().__init__(model, **options)
         check_positive(temperature=temperature)
-        for view in label_views or [None]:
+        for view in label_views or [""]:
             check_choice("A label view", view, self.student_views)
         self.aet, self.ect_weight, self.temperature, self.label_views = aet, ect_weight, temperature, label_views
         self.labels = PseudoLabels(refresh_every, LEAST_REFRESHES)

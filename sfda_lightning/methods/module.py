@@ -10,6 +10,7 @@ from typing import Any, Literal, Self, get_args
 import numpy as np
 import torch
 from lightning import LightningModule, Trainer
+from lightning.pytorch.utilities import AttributeDict
 from torch import Tensor, nn
 
 from sfda_lightning.callbacks import Evaluation, FiniteGuard, History, State
@@ -65,7 +66,7 @@ class ClassifierModule(LightningModule):
         if not isinstance(model, Classifier | str | Path):
             raise TypeError(f"Expected a Classifier, not a {type(model).__name__}. See `Classifier.wrap`.")
         self.save_hyperparameters(ignore="model")
-        self._hparams = type(self.hparams)(checkpoints.plain(self.hparams))
+        self._hparams = AttributeDict(checkpoints.plain(dict(self.hparams)))
         self._hparams_initial = copy.deepcopy(self._hparams)
 
         self.model = (copy.deepcopy(model) if isinstance(model, Classifier) else Classifier.load(model)).eval()
@@ -237,7 +238,7 @@ class ClassifierModule(LightningModule):
         saved = checkpoints.entry(checkpoint)
         accepted = inspect.signature(cls).parameters
         takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in accepted.values())
-        arguments = {
+        arguments: dict[str, Any] = {
             name: Views(**value) if name == "views" and value else value
             for name, value in checkpoint.get("hyper_parameters", {}).items()
             if name in accepted or (takes_any and not name.startswith("_"))

@@ -99,7 +99,7 @@ class StarveSecondRank(State):
 def fit_on_two_ranks(make: MakeMethod, resnet: Classifier, vit: Classifier, folder: Path) -> None:
     """Everything that is checked under "ddp", in one start of the processes."""
     ddp = {"strategy": "ddp", "devices": 2}
-    results = {"gradient": first_gradients(make(vit, views=FixedViews(), seed=0), **ddp)}
+    results: dict[str, Any] = {"gradient": first_gradients(make(vit, views=FixedViews(), seed=0), **ddp)}
     results |= evaluation(make(resnet), **ddp)
 
     # The ranks are left unseeded, as a user may leave them.

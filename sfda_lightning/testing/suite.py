@@ -138,7 +138,9 @@ class MethodSuite:
 
     @pytest.mark.parametrize(("precision", "dtype"), [("bf16-mixed", torch.bfloat16), ("16-mixed", torch.float16)])
     def test_only_the_network_runs_in_half_precision(self, precision: Any, dtype: torch.dtype) -> None:
-        method, network, losses = self.make("vit"), set(), set()
+        method = self.make("vit")
+        network: set[torch.dtype] = set()
+        losses: set[torch.dtype] = set()
         method.model.encoder.get_submodule("network.blocks.0.mlp").register_forward_hook(
             lambda module, inputs, output: network.add(output.dtype)
         )
@@ -160,13 +162,12 @@ class MethodSuite:
     def test_a_non_finite_loss_leaves_the_last_good_checkpoint(self, tmp_path: Path) -> None:
         method = self.make()
         loss = method.loss
-        method.loss = lambda step: (
-            loss(step)
-            | {  # type: ignore[method-assign]
-                "poison": step.student[method.student_views[0]].logits.mean()
-                * (math.nan if method.global_step == 4 else 0)
-            }
-        )
+
+        def poisoned(step: Step) -> dict[str, torch.Tensor]:
+            logits = step.student[method.student_views[0]].logits
+            return loss(step) | {"poison": logits.mean() * (math.nan if method.global_step == 4 else 0)}
+
+        method.loss = poisoned  # type: ignore[method-assign]
         with pytest.raises(NonFiniteError, match=r"'poison' was not finite at step 4"):
             self.fitted(method, max_epochs=3, callbacks=[ModelCheckpoint(tmp_path, "run", every_n_train_steps=1)])
         checkpoint = torch.load(tmp_path / "run.ckpt", weights_only=True)
@@ -220,7 +221,7 @@ class MethodSuite:
         for state in theirs if subclass else []:
             state.__class__ = type("Theirs", (type(state),), {})
         method = self.fitted(max_epochs=1, callbacks=list(theirs))
-        assert {c for c in method.trainer.callbacks if isinstance(c, State)} == set(theirs)  # type: ignore[attr-defined]
+        assert {c for c in method.trainer.callbacks if isinstance(c, State)} == set(theirs)
         assert differing(snapshot(method), snapshot(self.fitted(max_epochs=1))) == []
 
     def test_the_users_loader_optimiser_and_views(self) -> None:

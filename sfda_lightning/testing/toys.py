@@ -66,8 +66,9 @@ class FixedViews(Views):
 def quiet_trainer(**options: Any) -> L.Trainer:
     """A Trainer on the CPU that prints and writes nothing unless `options` say so."""
     checkpoints = any(isinstance(callback, L.pytorch.callbacks.Checkpoint) for callback in options.get("callbacks", []))
-    quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
-    return L.Trainer(**{"accelerator": "cpu", "enable_checkpointing": checkpoints} | quiet | options)
+    quiet: dict[str, Any] = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+    quiet.update(accelerator="cpu", enable_checkpointing=checkpoints)
+    return L.Trainer(**quiet | options)
 
 
 def snapshot(method: Method) -> dict[str, Tensor]:
