@@ -14,6 +14,8 @@ from sfda_lightning.methods.module import ClassifierModule
 from sfda_lightning.models import Classifier
 from sfda_lightning.outputs import Outputs, Step
 
+UNEVEN_GRADIENT = 0.1
+
 
 class Method(ClassifierModule):
     """Adapts a classifier without labels. A subclass names its views, sets callbacks as attributes and writes `loss`.
@@ -58,6 +60,11 @@ class Method(ClassifierModule):
     def loss(self, step: Step) -> dict[str, Tensor]:
         """The named terms whose sum is the loss of the global batch. This runs in fp32, and each term is logged."""
         raise NotImplementedError
+
+    def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
+        loss = super().training_step(batch, batch_idx)
+        # With BatchNorm's statistics fixed, SGD overshoots at the usual rates. Adam ignores the scale of a loss.
+        return UNEVEN_GRADIENT * loss if self.census.uneven else loss
 
     def terms(self, batch: Batch) -> dict[str, Tensor]:
         views = {name: self.view(name, batch.images) for name in dict.fromkeys(self.student_views + self.teacher_views)}

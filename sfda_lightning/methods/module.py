@@ -31,7 +31,7 @@ class ClassifierModule(LightningModule):
 
     Args:
         model: A classifier, which is never changed, or the path of its file.
-        lr: The rate of the bottleneck and the head. None keeps the optimiser's own, 0.01 for the named ones.
+        lr: The rate of the bottleneck and the head. None keeps the optimiser's own, 0.01, or 0.03 for "relative".
         backbone_factor: The backbone's rate, as a multiple of `lr`.
         weight_decay: None keeps the optimiser's own, 0.001 for "sgd".
         optimizer: "sgd" (Nesterov, momentum 0.9), "adam", "relative" (Adam, scaled to each tensor), or a function

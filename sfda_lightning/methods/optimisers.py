@@ -13,7 +13,7 @@ OptimizerChoice = Literal["sgd", "adam", "relative"] | Callable[[Iterable], Opti
 NAMED: dict[Any, Callable[..., Optimizer]] = {
     "sgd": partial(torch.optim.SGD, lr=1e-2, momentum=0.9, nesterov=True, weight_decay=1e-3, fused=True),
     "adam": partial(torch.optim.Adam, lr=1e-2),
-    "relative": partial(torch.optim.Adam, lr=1e-2, fused=True),
+    "relative": partial(torch.optim.Adam, lr=3e-2, fused=True),
 }
 SMALLEST_SCALE = 1e-2  # so that a tensor of zeros still moves
 

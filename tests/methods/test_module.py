@@ -128,4 +128,4 @@ def test_the_relative_optimiser_moves_weights_by_a_share_of_their_size(scale):
     start, optimizer = weight.detach().clone(), build_optimizer(model, "relative", None, None, 0.1)
     weight.grad = torch.ones_like(weight)
     optimizer.step()
-    assert float((weight.detach() - start).norm() / start.norm()) == pytest.approx(1e-3, rel=1e-2)
+    assert float((weight.detach() - start).norm() / start.norm()) == pytest.approx(3e-3, rel=1e-2)
