@@ -3,7 +3,8 @@
   python examples/stress.py --root data/office31 --tasks amazon:webcam webcam:dslr
 
 Source models are the small protocol's. A task's whole target is its large or small shift. Results are written as they
-come, and the same command skips what is done.
+come, and the same command skips what is done, so use a new --out after changing a method. The row guide-labels trains
+nothing: it scores the centroid labels that a guided SHOT starts from, under the papers' uniform prior.
 """
 
 import argparse
@@ -27,7 +28,7 @@ from sfda_lightning.recipes import Recipe
 
 CASES = ("no shift", "whole target", "long tail", "third of classes", "two classes", "60 images", "fifth unknown")
 METHODS = {"shot-uniform": partial(SHOT, prior="uniform"), "shot": SHOT, "aad": AaD, "crco": CRCo, "ebpr": EBPR}
-ROWS = ("adapt", "adapt-unguided", *METHODS)
+ROWS = ("adapt", "adapt-unguided", "guide-labels", *METHODS)
 EPOCHS = 10  # for the methods under a plain Trainer, as in the small protocol
 
 
@@ -56,17 +57,20 @@ def choose_files(case, root, task, known, most):
 
 
 def predictions(row, model, data, guide, folder):
-    """The outputs before and after, and whether the method took the classes to be uneven."""
+    """The predictions before and after, and whether the method took the classes to be uneven."""
     quiet = {"enable_progress_bar": False}
     if row.startswith("adapt"):
         result = adapt(model, data, folder / "out", guide=guide if row == "adapt" else None, trainer_options=quiet)
-        return result.before, result.after, result.method.census.uneven
-    method = METHODS[row](model, seed=0)
+        return result.before.predictions, result.after.predictions, result.method.census.uneven
+    untrained = row == "guide-labels"
+    method = SHOT(model, guide=guide, prior="uniform") if untrained else METHODS[row](model, seed=0)
     quiet |= {"logger": False, "enable_checkpointing": False, "enable_model_summary": False}
-    trainer = L.Trainer(max_epochs=EPOCHS, devices=1, precision=fast_precision(), **quiet)
+    length = {"max_steps": 1} if untrained else {"max_epochs": EPOCHS}
+    trainer = L.Trainer(**length, devices=1, precision=fast_precision(), **quiet)
     before = Outputs.join(trainer.predict(method, data))
     trainer.fit(method, data)
-    return before, Outputs.join(trainer.predict(method, data)), method.census.uneven
+    after = method.labels.labels if untrained else Outputs.join(trainer.predict(method, data)).predictions
+    return before.predictions, after, method.census.uneven
 
 
 def measure(task, case, row, args, guide):
@@ -81,8 +85,7 @@ def measure(task, case, row, args, guide):
         *outputs, uneven = predictions(row, model, data, guide, Path(folder))
     truth = [file.parent.name for file in data.files]
     before, after = (
-        sum(model.classes[predicted] == name for predicted, name in zip(each.predictions, truth, strict=True))
-        for each in outputs
+        sum(model.classes[predicted] == name for predicted, name in zip(each, truth, strict=True)) for each in outputs
     )
     scored = sum(name in model.classes for name in truth)
     return {"images": len(files), "scored": scored, "right_before": before, "right_after": after, "uneven": uneven}

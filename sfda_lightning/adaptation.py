@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+import re
 import shutil
 import warnings
 from collections.abc import Callable
@@ -22,7 +23,7 @@ from sfda_lightning.data import DomainDataModule, ImageFolderDataModule
 from sfda_lightning.data.names import match_names
 from sfda_lightning.hardware import fast_precision
 from sfda_lightning.methods import SHOT, Method
-from sfda_lightning.methods.checkpoints import AtomicCheckpoints
+from sfda_lightning.methods.checkpoints import AtomicCheckpoints, plain
 from sfda_lightning.models import Classifier
 from sfda_lightning.options import check_positive
 from sfda_lightning.outputs import Outputs
@@ -89,7 +90,7 @@ def adapt(
     out.mkdir(parents=True, exist_ok=True)
     workshop, guard = out / ".unfinished", CollapseGuard()
     settings = {"max_epochs": epochs, "logger": logger or False, "log_every_n_steps": 1} | (trainer_options or {})
-    name = _run_name(module, data, epochs)
+    name = _run_name(module, data, settings)
     saver = ModelCheckpoint(workshop, name, enable_version_counter=False, save_on_train_epoch_end=True)
     trainer = _trainer(source, settings, [LabelFreeScores(), guard, saver])
     checkpoint = workshop / f"{name}.ckpt"
@@ -100,14 +101,15 @@ def adapt(
     after = _outputs(trainer, module, data)
 
     notes = _notes(guard)
-    report = Report(module, data, before, after, notes)
-    workshop.mkdir(exist_ok=True)
     module.model.eval().save(workshop / MODEL)
     write_predictions(workshop / PREDICTIONS, *_by_path(data, after), source.classes, module.setting == "open")
-    report.write(workshop / REPORT)
-    for result in RESULTS:  # together, so that `out` never mixes two runs for long
-        (workshop / result).replace(out / result)
-    shutil.rmtree(workshop)
+    try:
+        report = Report(module, data, before, after, notes)
+        report.write(workshop / REPORT)
+    except Exception:  # a fault in a figure must not cost the model
+        _publish(workshop, out)
+        raise
+    _publish(workshop, out)
     for note in notes:
         log.warning(note)
     if isinstance(logger, WandbLogger):
@@ -120,18 +122,22 @@ def predict(
     images: Images,
     out: str | Path,
     *,
+    open_set: bool = False,
     overwrite: bool = False,
     trainer_options: dict[str, Any] | None = None,
 ) -> None:
-    """Write the file `out`, like `adapt`'s predictions.csv, for any images. Nothing is trained."""
+    """Write the file `out`, like `adapt`'s predictions.csv, for any images. Nothing is trained.
+
+    With `open_set`, the least certain group of these images is unknown, as under `setting="open"`.
+    """
     out = Path(out).expanduser()
     if out.exists() and not overwrite:
         raise FileExistsError(f"{out} exists. Choose another name, or pass overwrite=True.")
-    module = Method(_classifier(model))
+    module = Method(_classifier(model), setting="open" if open_set else "closed")
     data = images if isinstance(images, DomainDataModule) else ImageFolderDataModule(images, labels=False)
     trainer = _trainer(module.model, {"logger": False, "enable_checkpointing": False} | (trainer_options or {}), [])
     outputs = _outputs(trainer, module, data)
-    write_predictions(out, *_by_path(data, outputs), module.model.classes)
+    write_predictions(out, *_by_path(data, outputs), module.model.classes, open_set)
 
 
 def _refuse_overwriting(out: Path, model: object, overwrite: bool) -> None:
@@ -161,11 +167,23 @@ def _datamodule(images: Images, model: Classifier) -> DomainDataModule:
     return labelled if match_names(labelled.classes, model.classes) else ImageFolderDataModule(images, labels=False)
 
 
-def _run_name(module: Method, data: DomainDataModule, epochs: int) -> str:
+def _run_name(module: Method, data: DomainDataModule, settings: dict[str, Any]) -> str:
     """Names the checkpoint, so that only the very same call resumes it."""
     weights = safetensors.torch.save({name: value.contiguous().clone() for name, value in module.state_dict().items()})
-    call = (type(module).__name__, dict(module.hparams), module.model.describe(), epochs, data.batch_size)
-    return hashlib.sha256(weights + ascii((call, data.fingerprint)).encode()).hexdigest()[:16]
+    code = re.sub(r" at 0x\w+", "", repr((type(module), module.optimizer, module.views)))
+    training = plain({name: value for name, value in settings.items() if name not in ("callbacks", "logger")})
+    call = (code, dict(module.hparams), module.model.describe(), training, data.batch_size, data.fingerprint)
+    return hashlib.sha256(weights + ascii(call).encode()).hexdigest()[:16]
+
+
+def _publish(workshop: Path, out: Path) -> None:
+    """Move the results in together, so that `out` does not mix two runs."""
+    for result in RESULTS:
+        if (workshop / result).exists():
+            (workshop / result).replace(out / result)
+        else:
+            (out / result).unlink(missing_ok=True)
+    shutil.rmtree(workshop)
 
 
 def _trainer(model: Classifier, options: dict[str, Any], callbacks: list[L.Callback]) -> L.Trainer:

@@ -1,15 +1,15 @@
-"""The two things that processes do together: gather a batch, and agree on state."""
+"""The two things that processes do together: gather a batch, and agree on state.
+
+Both go by the Trainer, and not by whether a process group exists: one outlives the fit that made it.
+"""
 
 from collections.abc import Iterable
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from lightning import Trainer
 from torch import Tensor
-
-
-def _alone() -> bool:
-    return not (dist.is_available() and dist.is_initialized()) or dist.get_world_size() == 1
 
 
 class _Gather(torch.autograd.Function):
@@ -27,13 +27,13 @@ class _Gather(torch.autograd.Function):
         return gradient.chunk(processes)[dist.get_rank()] * processes
 
 
-def gather(share: Tensor) -> Tensor:
+def gather(share: Tensor, trainer: Trainer) -> Tensor:
     """Every process's equally shaped share, in rank order, with gradients."""
-    return share if _alone() else _Gather.apply(share)
+    return share if trainer.world_size == 1 else _Gather.apply(share)
 
 
-def make_equal(tensors: Iterable[Tensor]) -> None:
+def make_equal(tensors: Iterable[Tensor], trainer: Trainer) -> None:
     """Overwrite `tensors` with the first process's."""
-    if not _alone():
+    if trainer.world_size > 1:
         for tensor in tensors:
             dist.broadcast(tensor, src=0)

@@ -9,7 +9,7 @@ from lightning import Callback
 from sfda_lightning import EBPR, SHOT, AaD, Classifier, CRCo, adapt, predict
 from sfda_lightning.data import UnreadableImageError
 from sfda_lightning.reporting import read_predictions
-from sfda_lightning.testing.toys import CLASSES, AfterStep, differing, toy_model
+from sfda_lightning.testing.toys import CLASSES, AfterStep, FixedViews, differing, toy_model
 from tests.toy_guide import ToyGuide
 from tests.wandb_files import OfflineRun, offline_logger
 
@@ -91,7 +91,15 @@ class Interrupt(Callback):
             raise InterruptedError
 
 
-@pytest.mark.parametrize(("options", "steps"), [({}, [3]), ({"lr": 0.02}, [1, 2, 3])])
+@pytest.mark.parametrize(
+    ("options", "steps"),
+    [
+        ({}, [3]),
+        ({"lr": 0.02}, [1, 2, 3]),
+        ({"guide": ToyGuide(image_size=4)}, [1, 2, 3]),
+        ({"views": FixedViews()}, [1, 2, 3]),
+    ],
+)
 def test_only_the_same_call_takes_up_an_interrupted_one(tmp_path, photos, out, no_report, options, steps):
     with pytest.raises(InterruptedError):
         run(photos, out, callbacks=[Interrupt()])
@@ -112,6 +120,13 @@ def test_a_collapse_gives_the_source_model_and_says_so(photos, out, lr):
     assert "Adaptation collapsed" in (out / "report.html").read_text()
 
 
+def test_a_fault_in_the_report_does_not_cost_the_model(photos, out, monkeypatch):
+    monkeypatch.setattr("sfda_lightning.adaptation.Report", lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        run(photos, out)
+    assert {path.name for path in out.iterdir()} == RESULTS - {"report.html"}
+
+
 def test_every_unreadable_file_is_named_before_training(photos, out):
     (photos / "empty.jpg").touch()
     (photos / "cut.png").write_bytes((photos / "001.png").read_bytes()[:200])
@@ -124,7 +139,7 @@ def test_wandb_gets_curves_and_the_model_but_no_photo(tmp_path, photos, out, mon
     wandb.finish()
     logged = OfflineRun(tmp_path)
     assert len(logged.logged("scores/v_measure")) == 3
-    assert logged.config["guide"] == "test_resnet"
+    assert logged.config["guide"]["name"] == "test_resnet"
     [files] = [logged.artifacts[name] for name, kind in logged.artifact_types.items() if kind == "model"]
     assert files["model.safetensors"].read_bytes() == (out / "model.safetensors").read_bytes()
     assert not any(name.endswith(".html") or b"000.png" in file.read_bytes() for name, file in logged.uploads().items())

@@ -52,6 +52,7 @@ class Census(Reader):
     prior: Tensor
     known: Tensor
     uneven = False
+    fixed_statistics = False
 
     def __init__(self, min_count: int = 10) -> None:
         super().__init__()
@@ -116,11 +117,12 @@ class Census(Reader):
         return shares / shares.sum()
 
     def on_train_batch_start(self, trainer: Trainer, method: Any, batch: Any, batch_idx: int) -> None:
+        self.fixed_statistics = False
         if self.uneven:
             teacher = [method.states["teacher"].model] if "teacher" in method.states else []
             for layer in nn.ModuleList([method.model, *teacher]).modules():
                 if isinstance(layer, nn.modules.batchnorm._BatchNorm):
-                    layer.training = False
+                    layer.training, self.fixed_statistics = False, True
 
     def summary(self) -> dict[str, Tensor]:
         if self.refreshed_at is None:

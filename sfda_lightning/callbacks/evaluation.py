@@ -26,7 +26,7 @@ class Evaluation(State):
     per_class: dict[str, float]
 
     def on_validation_epoch_start(self, trainer: Trainer, module: Any) -> None:
-        make_equal(module.model.buffers())
+        make_equal(module.model.buffers(), trainer)
         self._batches: list[tuple[Outputs, torch.Tensor]] = []
 
     def on_validation_batch_end(self, trainer: Trainer, module: Any, outputs: Any, *args: Any, **kwargs: Any) -> None:

@@ -43,6 +43,7 @@ class Guide(State):
 
     role = "guide"
     order = -3
+    reads_target = True
     features: Tensor
 
     def __init__(
@@ -55,6 +56,12 @@ class Guide(State):
         self._config = timm_config(name)
         self.name, self.image_size, self.weights, self.cache = name, image_size, weights, cache
         self._latest: dict[str, Tensor] = {}
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        """What makes the same guide again, as plain data."""
+        paths = {"weights": self.weights and str(self.weights), "cache": self.cache and str(self.cache)}
+        return {"name": self.name, "image_size": self.image_size} | paths
 
     def reset(self, method: "Method") -> None:
         vars(self).pop("features", None)
@@ -90,7 +97,7 @@ class Guide(State):
         for batch in track(loader, len(loader), "Guide", trainer):
             images = normalize(Views().test(batch.images.to(method.device), size), list(pixels.mean), list(pixels.std))
             with trainer.precision_plugin.forward_context():
-                batches.append(gather(encoder(images).float()))
+                batches.append(gather(encoder(images).float(), trainer))
         return torch.cat(batches)[: method.data.num_images]
 
     def _encoder(self) -> nn.Module:

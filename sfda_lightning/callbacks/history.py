@@ -15,15 +15,24 @@ class History(State):
 
     def __init__(self) -> None:
         self.epochs: list[dict[str, float]] = []
+        self._validated = False
 
     def reset(self, method: LightningModule) -> None:
-        self.epochs = []
+        self.epochs, self._validated = [], False
+
+    def on_validation_end(self, trainer: Trainer, module: LightningModule) -> None:
+        self._validated = not trainer.sanity_checking
 
     def on_train_epoch_end(self, trainer: Trainer, module: LightningModule) -> None:
         if self.epochs and self.epochs[-1]["step"] == trainer.global_step:
             return  # Lightning ends an epoch again when it resumes from that end
-        logged = {name: float(value) for name, value in trainer.callback_metrics.items()}
-        self.epochs.append({"step": trainer.global_step} | {k: v for k, v in logged.items() if "train/" not in k})
+        # Lightning keeps the metrics of the last validation, however long ago that was.
+        left_out = ("train/",) if self._validated else ("train/", "val/")
+        logged = {
+            name: float(value) for name, value in trainer.callback_metrics.items() if not name.startswith(left_out)
+        }
+        self.epochs.append({"step": trainer.global_step} | logged)
+        self._validated = False
 
     def state_dict(self) -> dict[str, Any]:
         return {"epochs": self.epochs}

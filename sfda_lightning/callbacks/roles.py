@@ -1,11 +1,13 @@
 """Which callback plays each role in a fit."""
 
+from collections.abc import Iterable
+
 from lightning import LightningModule, Trainer
 
 from sfda_lightning.callbacks.state import State
 
 
-def _by_role(states: list[State], owner: str) -> dict[str, State]:
+def _by_role(states: Iterable[State], owner: str) -> dict[str, State]:
     found: dict[str, State] = {}
     for state in states:
         if found.setdefault(state.role, state) is not state:
@@ -19,16 +21,18 @@ def cast(module: LightningModule, trainer: Trainer | None) -> list[State]:
     """The module's `State` attributes, each replaced by the user's callback of its role, then the user's others.
 
     They are all taken off the Trainer, where Lightning would keep an earlier method's and match the rest by class.
+    Those that read the target sit out a module that has no pass over it, and come back for the next.
     """
-    attached = [] if trainer is None else trainer.callbacks  # type: ignore[attr-defined]
-    users = _by_role([c for c in attached if isinstance(c, State) and not c.brought_by_method], "The Trainer")
+    notes = {} if trainer is None else vars(trainer)
+    attached = notes.get("callbacks", [])
+    brought, waiting = notes.get("sfda_cast", ([], []))
+    users = _by_role([c for c in waiting + attached if isinstance(c, State) and c not in brought], "The Trainer")
     attached[:] = [callback for callback in attached if not isinstance(callback, State)]
 
     own = {name: value for name, value in vars(module).items() if isinstance(value, State)}
+    states = _by_role(own.values(), type(module).__name__) | users
     for name, state in own.items():
-        if state.role in users:
-            setattr(module, name, users[state.role])
-        else:
-            state.brought_by_method = True
-    states = _by_role(list(own.values()), type(module).__name__) | users
-    return sorted(states.values(), key=lambda state: state.order)
+        setattr(module, name, states[state.role])
+    waiting = [state for state in users.values() if state.reads_target and "target_pass" not in states]
+    notes["sfda_cast"] = [state for state in states.values() if state.role not in users], waiting
+    return sorted((state for state in states.values() if state not in waiting), key=lambda state: state.order)

@@ -20,7 +20,7 @@ class State(Callback):
 
     role: str
     order = 10
-    brought_by_method = False
+    reads_target = False
 
     @property
     def state_key(self) -> str:
@@ -58,6 +58,7 @@ class Reader(State):
     `every=None` means each epoch, or as much more often as gives `at_least` refreshes in the run.
     """
 
+    reads_target = True
     refreshed_at: int | None = None
 
     def __init__(self, every: int | None = None, at_least: int = 1) -> None:

@@ -40,7 +40,7 @@ class TargetPass(State):
     def _run(self, method: "Method") -> Outputs:
         trainer, loader = method.trainer, method.data.target_dataloader()
         method.guard.check(method)
-        make_equal(method.model.buffers())
+        make_equal(method.model.buffers(), trainer)
         modes = {module: module.training for module in method.model.modules()}
         method.model.eval()
         with trainer.precision_plugin.forward_context():
@@ -66,5 +66,5 @@ class TargetPass(State):
         for reader in due:
             reader.refresh(self.outputs(method), method)
             reader.refreshed_at = method.global_step
-            make_equal(reader.tensors().values())  # sums on a GPU depend on the order of its threads
+            make_equal(reader.tensors().values(), trainer)  # sums on a GPU depend on the order of its threads
         self._outputs = None

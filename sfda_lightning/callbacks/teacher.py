@@ -4,7 +4,7 @@ import copy
 from typing import TYPE_CHECKING, Any
 
 import torch
-from lightning import LightningModule, Trainer
+from lightning import Trainer
 
 from sfda_lightning.callbacks.state import State
 from sfda_lightning.distributed import make_equal
@@ -31,8 +31,11 @@ class EMATeacher(State):
     def reset(self, method: "Method") -> None:
         self.model = copy.deepcopy(method.model).requires_grad_(False).train()
 
-    def on_fit_start(self, trainer: Trainer, method: LightningModule) -> None:
-        self.model.to(method.device)
+    def on_fit_start(self, trainer: Trainer, method: Any) -> None:
+        # The student is on its device by now, and its BatchNorm may have been made global.
+        weights = self.state_dict()
+        self.reset(method)
+        self.load_state_dict(weights)
 
     def on_train_start(self, trainer: Trainer, method: Any) -> None:
         if trainer.global_step == 0:  # DDP has only now made the students equal
@@ -41,7 +44,7 @@ class EMATeacher(State):
 
     @torch.no_grad()
     def on_train_batch_end(self, trainer: Trainer, method: Any, *_: Any) -> None:
-        make_equal(self.model.buffers())
+        make_equal(self.model.buffers(), trainer)
         if trainer.global_step > self._moved_at:
             torch._foreach_lerp_(list(self.model.parameters()), list(method.model.parameters()), 1 - self.momentum)
             self._moved_at = trainer.global_step

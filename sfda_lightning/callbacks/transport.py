@@ -15,6 +15,8 @@ from sfda_lightning.outputs import Outputs
 if TYPE_CHECKING:
     from sfda_lightning.methods.base import Method
 
+LEAST_REFRESHES = 10  # a run of very few epochs relabels within them
+
 
 class TransportLabels(PseudoLabels):
     """Labels by a vote within clusters that optimal transport forms. `EBPR` describes the arguments.
@@ -25,7 +27,7 @@ class TransportLabels(PseudoLabels):
     def __init__(
         self,
         every: int | None = None,
-        at_least: int = 10,
+        at_least: int = LEAST_REFRESHES,
         clusters_per_class: int = 4,
         random_clusters: int | None = None,
         rounds: int = 3,

@@ -64,11 +64,11 @@ class Method(ClassifierModule):
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
         loss = super().training_step(batch, batch_idx)
         # With BatchNorm's statistics fixed, SGD overshoots at the usual rates. Adam ignores the scale of a loss.
-        return UNEVEN_GRADIENT * loss if self.census.uneven else loss
+        return UNEVEN_GRADIENT * loss if self.census.fixed_statistics else loss
 
     def terms(self, batch: Batch) -> dict[str, Tensor]:
         views = {name: self.view(name, batch.images) for name in dict.fromkeys(self.student_views + self.teacher_views)}
-        indices = gather(batch.indices)
+        indices = gather(batch.indices, self.trainer)
         teacher = self._teach(views, indices) if self.teacher_views else {}
         student = self.gathered(self.model, {name: views[name] for name in self.student_views}, indices)
         step = Step(indices, student, teacher)

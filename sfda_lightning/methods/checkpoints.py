@@ -23,7 +23,9 @@ def plain(arguments: dict[str, Any]) -> dict[str, Any]:
         if type(value) is Views:
             return asdict(value)
         if isinstance(value, Guide):
-            return value.name
+            return value.name if value.arguments == Guide(value.name).arguments else value.arguments
+        if isinstance(value, set | frozenset):
+            return sorted(value)
         if isinstance(value, np.generic | np.ndarray | torch.Tensor):
             return value.tolist()
         raise TypeError
@@ -35,6 +37,12 @@ def plain(arguments: dict[str, Any]) -> dict[str, Any]:
         except TypeError:
             continue
     return kept
+
+
+def revived(arguments: dict[str, Any]) -> dict[str, Any]:
+    """The inverse of `plain`."""
+    kinds = {"views": Views, "guide": Guide}
+    return {k: kinds[k](**value) if k in kinds and isinstance(value, dict) else value for k, value in arguments.items()}
 
 
 def entry(checkpoint: dict[str, Any]) -> dict[str, Any]:

@@ -59,7 +59,7 @@ class CRCo(Method):
         "labels_from": "teacher",
         "caco_views": ["strong"],
     }
-    relationships: Tensor
+    source_head: Tensor
 
     def __init__(
         self,
@@ -100,8 +100,8 @@ class CRCo(Method):
         self.idco_weight, self.idco_temperature = idco_weight, idco_temperature
         self.idco_pairs, self.queued = idco_pairs if idco_weight else (), bool(idco_weight) and queue_size is not None
         self.on_features = similarity == "features"
-        head = self.model.head.weight.detach()
-        self.register_buffer("relationships", class_relationships(head, inter_weight, inter_coefficient))
+        self.inter_weight, self.inter_coefficient = inter_weight, inter_coefficient
+        self.register_buffer("source_head", self.model.head.weight.detach().clone())
 
         student = {"weak", *self.caco_views, *(view for view, _ in self.idco_pairs)}
         teacher = {"weak", *(view for _, view in self.idco_pairs), *["strong"] * self.queued}
@@ -114,6 +114,11 @@ class CRCo(Method):
             self.labels = Prototypes(refresh_every)
         if idco_weight and queue_size is not None:
             self.weak_queue, self.strong_queue = Queue("weak", queue_size), Queue("strong", queue_size)
+
+    @property
+    def relationships(self) -> Tensor:
+        """The matrix A, from the source model's head."""
+        return class_relationships(self.source_head, self.inter_weight, self.inter_coefficient)
 
     def loss(self, step: Step) -> dict[str, Tensor]:
         terms = {name: self.baseline_weight * term for name, term in self._baseline(step.student["weak"]).items()}

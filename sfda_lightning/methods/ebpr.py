@@ -8,14 +8,13 @@ import torch
 from torch import Tensor
 
 from sfda_lightning.callbacks import EnergyThreshold, PseudoLabels, TransportLabels
+from sfda_lightning.callbacks.transport import LEAST_REFRESHES
 from sfda_lightning.functional.losses import masked_cross_entropy, nt_xent
 from sfda_lightning.functional.transport import Vote
 from sfda_lightning.methods.base import Method
 from sfda_lightning.models import Classifier
 from sfda_lightning.options import check_choice, check_positive
 from sfda_lightning.outputs import Step
-
-LEAST_REFRESHES = 10  # a run of very few epochs relabels within them
 
 
 class EBPR(Method):
@@ -77,11 +76,9 @@ class EBPR(Method):
         for view in label_views or [""]:
             check_choice("A label view", view, self.student_views)
         self.aet, self.ect_weight, self.temperature, self.label_views = aet, ect_weight, temperature, label_views
-        self.labels = PseudoLabels(refresh_every, LEAST_REFRESHES)
         if pgtc:
-            self.labels = TransportLabels(
+            self.labels: PseudoLabels = TransportLabels(
                 refresh_every,
-                LEAST_REFRESHES,
                 clusters_per_class=clusters_per_class,
                 random_clusters=random_clusters,
                 rounds=rounds,
@@ -90,6 +87,8 @@ class EBPR(Method):
                 vote=vote,
                 require_agreement=require_agreement,
             )
+        else:
+            self.labels = PseudoLabels(refresh_every, LEAST_REFRESHES)
         if aet:
             self.threshold = EnergyThreshold(threshold_momentum)
 

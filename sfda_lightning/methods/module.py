@@ -1,7 +1,7 @@
 """What training a source model and adapting one have in common."""
 
 import copy
-import inspect
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from lightning import LightningModule, Trainer
 from lightning.pytorch.utilities import AttributeDict
+from lightning.pytorch.utilities.parsing import collect_init_args
 from torch import Tensor, nn
 
 from sfda_lightning.callbacks import Evaluation, FiniteGuard, History, State
@@ -68,6 +69,8 @@ class ClassifierModule(LightningModule):
         self.save_hyperparameters(ignore="model")
         self._hparams = AttributeDict(checkpoints.plain(dict(self.hparams)))
         self._hparams_initial = copy.deepcopy(self._hparams)
+        # Only the outermost call can be repeated: a subclass may fix some arguments of its base.
+        self._arguments = sorted(collect_init_args(sys._getframe(), [], (ClassifierModule,))[-1])
 
         self.model = (copy.deepcopy(model) if isinstance(model, Classifier) else Classifier.load(model)).eval()
         self.lr, self.backbone_factor, self.weight_decay = lr, backbone_factor, weight_decay
@@ -77,6 +80,7 @@ class ClassifierModule(LightningModule):
         self.evaluation, self.guard, self.history = Evaluation(), FiniteGuard(), History()
         self.states: dict[str, State] = {}
         self._identity = object()
+        self._fitted_images: str | None = None
 
     # The run
 
@@ -119,19 +123,29 @@ class ClassifierModule(LightningModule):
         if self.trainer.world_size > 1:
             trainers.freeze_unused(self.model)
         self.train()
+        images = self.data.fingerprint
+        if self.global_step and images != self._fitted_images:
+            trainers.start_over(self.trainer)
+        self._fitted_images = images
         if self.global_step == 0:
-            for state in self.states.values():
-                state.reset(self)  # type: ignore[arg-type]
+            self._reset_states()
+
+    def _reset_states(self) -> None:
+        for state in self.states.values():
+            state.reset(self)  # type: ignore[arg-type]
 
     def on_train_end(self) -> None:
-        make_equal(self.model.buffers())
+        make_equal(self.model.buffers(), self.trainer)
+
+    def on_fit_end(self) -> None:
         self.eval()
 
     def configure_optimizers(self) -> Any:
         self.total_steps = max(1, int(self.trainer.estimated_stepping_batches))
-        optimizer = optimisers.build_optimizer(
-            self.model, self.optimizer, self.lr, self.weight_decay, self.backbone_factor
-        )
+        # A fused step that the loss scaler skips leaves SGD's momentum uninitialised.
+        fused = self.trainer.precision != "16-mixed"
+        settings = (self.optimizer, self.lr, self.weight_decay, self.backbone_factor, fused)
+        optimizer = optimisers.build_optimizer(self, self.model.encoder, *settings)
         schedule = torch.optim.lr_scheduler.LambdaLR(
             optimizer, lambda _: optimisers.decay(self.progress, self.decay_power, self.decay_rate)
         )
@@ -175,12 +189,11 @@ class ClassifierModule(LightningModule):
         with self.in_fp32():
             return getattr(self.views, name.rstrip("0123456789"))(images, self.model.preprocessing.image_size)
 
-    @staticmethod
-    def gathered(model: Classifier, views: dict[str, Tensor], indices: Tensor) -> dict[str, Outputs]:
+    def gathered(self, model: Classifier, views: dict[str, Tensor], indices: Tensor) -> dict[str, Outputs]:
         """Run the views through `model` as one batch, and gather each one's outputs to match the global `indices`."""
         features = model.features(torch.cat(list(views.values())) if len(views) > 1 else next(iter(views.values())))
         columns = (features, model.classify(features))
-        by_view = (gather(torch.stack(column.chunk(len(views)), dim=1)).unbind(1) for column in columns)
+        by_view = (gather(torch.stack(column.chunk(len(views)), dim=1), self.trainer).unbind(1) for column in columns)
         return {name: Outputs(indices, *pair) for name, *pair in zip(views, *by_view, strict=True)}
 
     # Evaluation
@@ -190,7 +203,7 @@ class ClassifierModule(LightningModule):
 
     def evaluate(self, batch: Batch) -> tuple[Outputs, Tensor]:
         """The global batch's outputs on the test view, and its labels, without the repeats that pad it."""
-        indices, labels = gather(batch.indices), gather(batch.labels)
+        indices, labels = gather(batch.indices, self.trainer), gather(batch.labels, self.trainer)
         outputs = self.gathered(self.model, {"test": self.view("test", batch.images)}, indices)["test"]
         real = slice(len(indices.unique()) if self.trainer.world_size > 1 else None)
         return outputs.rows(real), labels[real]
@@ -213,7 +226,8 @@ class ClassifierModule(LightningModule):
             "format_version": checkpoints.FORMAT_VERSION,
             "method": type(self).__name__,
             "classifier": self.model.describe(),
-            "images": self.data.fingerprint,
+            "arguments": self._arguments,
+            "images": self._fitted_images,
             "roles": sorted(state.role for state in vars(self).values() if isinstance(state, State)),
             "seed": self.seed,
         }
@@ -226,7 +240,8 @@ class ClassifierModule(LightningModule):
         saved = checkpoints.entry(checkpoint)
         if self._trainer is not None and self.trainer.state.fn == "fit":
             checkpoints.refuse_other_run(saved, self._run_description())
-        self.seed = saved["seed"]
+            self._reset_states()  # this Trainer may hold what a later step left, and the callbacks are restored next
+        self.seed, self._fitted_images = saved["seed"], saved["images"]
 
     @classmethod
     def load_from_checkpoint(  # type: ignore[override]
@@ -236,13 +251,8 @@ class ClassifierModule(LightningModule):
         options.pop("weights_only", None)  # it always is
         checkpoint = torch.load(checkpoint_path, map_location, weights_only=True)
         saved = checkpoints.entry(checkpoint)
-        accepted = inspect.signature(cls).parameters
-        takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in accepted.values())
-        arguments: dict[str, Any] = {
-            name: Views(**value) if name == "views" and value else value
-            for name, value in checkpoint.get("hyper_parameters", {}).items()
-            if name in accepted or (takes_any and not name.startswith("_"))
-        }
+        stored = checkpoint["hyper_parameters"]
+        arguments = checkpoints.revived({name: stored[name] for name in saved["arguments"] if name in stored})
         if "model" not in options:
             options["model"] = Classifier.from_description(saved["classifier"], module)
         loaded = cls(**arguments | options)

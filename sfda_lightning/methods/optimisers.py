@@ -5,15 +5,14 @@ from functools import partial
 from typing import Any, Literal
 
 import torch
+from torch import nn
 from torch.optim import Optimizer
-
-from sfda_lightning.models import Classifier
 
 OptimizerChoice = Literal["sgd", "adam", "relative"] | Callable[[Iterable], Optimizer]
 NAMED: dict[Any, Callable[..., Optimizer]] = {
-    "sgd": partial(torch.optim.SGD, lr=1e-2, momentum=0.9, nesterov=True, weight_decay=1e-3, fused=True),
+    "sgd": partial(torch.optim.SGD, lr=1e-2, momentum=0.9, nesterov=True, weight_decay=1e-3),
     "adam": partial(torch.optim.Adam, lr=1e-2),
-    "relative": partial(torch.optim.Adam, lr=3e-2, fused=True),
+    "relative": partial(torch.optim.Adam, lr=3e-2),
 }
 SMALLEST_SCALE = 1e-2  # so that a tensor of zeros still moves
 
@@ -24,18 +23,26 @@ def decay(progress: float, power: float = 0.75, rate: float = 10.0) -> float:
 
 
 def build_optimizer(
-    model: Classifier, choice: OptimizerChoice, lr: float | None, weight_decay: float | None, backbone_factor: float
+    module: nn.Module,
+    backbone: nn.Module,
+    choice: OptimizerChoice,
+    lr: float | None,
+    weight_decay: float | None,
+    backbone_factor: float,
+    fused: bool = True,
 ) -> Optimizer:
-    """The backbone comes first, at `backbone_factor` times the rate of the rest. None keeps the choice's own.
+    """Over all that `module` trains. The backbone comes first, at `backbone_factor` times the rate of the rest.
 
+    None keeps the choice's own value.
     "relative" is Adam with each tensor's rate times its root mean square. Training recipes leave weights at scales
     that differ tenfold, and a rate that moves one model well then hardly moves another.
     """
-    backbone = [parameter for parameter in model.encoder.parameters() if parameter.requires_grad]
-    rest = [p for part in (model.bottleneck, model.head) for p in part.parameters() if p.requires_grad]
+    slow = [parameter for parameter in backbone.parameters() if parameter.requires_grad]
+    taken = set(slow)
+    rest = [parameter for parameter in module.parameters() if parameter.requires_grad and parameter not in taken]
     given = {name: value for name, value in {"lr": lr, "weight_decay": weight_decay}.items() if value is not None}
-    factory = NAMED[choice] if isinstance(choice, str) else choice
-    groups = [(backbone, backbone_factor), (rest, 1.0)]
+    factory = partial(NAMED[choice], fused=fused or None) if isinstance(choice, str) else choice
+    groups = [(slow, backbone_factor), (rest, 1.0)]
     if choice == "relative":
         groups = [([weight], factor * _scale(weight)) for weights, factor in groups for weight in weights]
     optimizer = factory([{"params": weights, **given} for weights, _ in groups])

@@ -36,6 +36,7 @@ class SourceModel(ClassifierModule):
             raise ValueError("A source model trains on known classes. Select them with the DataModule's `classes`.")
 
     def terms(self, batch: Batch) -> dict[str, Tensor]:
-        weak = self.gathered(self.model, {"weak": self.view("weak", batch.images)}, gather(batch.indices))["weak"]
-        loss = F.cross_entropy(weak.logits, gather(batch.labels), label_smoothing=self.label_smoothing)
+        indices, labels = gather(batch.indices, self.trainer), gather(batch.labels, self.trainer)
+        weak = self.gathered(self.model, {"weak": self.view("weak", batch.images)}, indices)["weak"]
+        loss = F.cross_entropy(weak.logits, labels, label_smoothing=self.label_smoothing)
         return {"cross_entropy": loss}

@@ -25,17 +25,20 @@ def begin_fit(trainer: Trainer, module: object, default_epochs: int) -> None:
     loop = trainer.fit_loop
     last: _LastFit | None = getattr(loop, "last_sfda_fit", None)
     if last is not None and last.module is not module:
-        _start_over(trainer)
+        start_over(trainer)
     limits = (None, -1, last and last.default_epochs)
     unlimited = trainer.max_steps == -1 and loop.max_epochs in limits
+    default_epochs = max(default_epochs, loop.min_epochs or 0)
     if unlimited:
         loop.max_epochs = default_epochs
     loop.last_sfda_fit = _LastFit(module, default_epochs if unlimited else None)  # type: ignore[attr-defined]
 
 
-def _start_over(trainer: Trainer) -> None:
+def start_over(trainer: Trainer) -> None:
+    """Make the Trainer forget its last fit."""
     _reset_progress(trainer.fit_loop)
-    trainer.should_stop = False
+    for stopper in trainer.early_stopping_callbacks:
+        stopper.wait_count, stopper.best_score = 0, torch.tensor(torch.inf if stopper.mode == "min" else -torch.inf)
     for saver in trainer.checkpoint_callbacks:
         if isinstance(saver, ModelCheckpoint):  # or it would rank the two fits together and delete the first's files
             saver.best_k_models, saver.best_model_score, saver._last_global_step_saved = {}, None, 0

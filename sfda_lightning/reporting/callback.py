@@ -1,6 +1,8 @@
 """The report at the end of a fit, for people with their own Trainer."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -35,8 +37,6 @@ class WriteReport(Reader):
     def setup(self, trainer: Trainer, method: Any, stage: str) -> None:
         if stage != "fit":
             return
-        if not isinstance(method, Method):
-            raise TypeError(f"WriteReport describes an adaptation, and {type(method).__name__} is no Method.")
         if self.path is None and not _wandb_loggers(trainer):
             raise ValueError("WriteReport has nowhere to write. Give it a path, or give the Trainer a WandbLogger.")
         if self.path is not None and self.path.is_dir():
@@ -61,20 +61,28 @@ class WriteReport(Reader):
         if keeper.refreshed_at:
             notes.append(f"“Before” is the model at step {keeper.refreshed_at:,}, where this run was resumed.")
         before = Outputs(keeper.indices, keeper.features, keeper.logits)
-        report = Report(method, method.data, before, after, notes, training_images=True)
-        if self.path is not None:
-            try:
-                report.write(self.path)
-            except OSError as error:  # raising would end the script before it saves the model
-                rank_zero_warn(f"The fit is complete, but its report could not be written to {self.path}: {error}")
-        for logger in _wandb_loggers(trainer):
-            report.log(logger, self.upload_images)
+        with _only_warning("made"):
+            report = Report(method, method.data, before, after, notes, training_images=True)
+            if self.path is not None:
+                with _only_warning(f"written to {self.path}"):
+                    report.write(self.path)
+            for logger in _wandb_loggers(trainer):
+                report.log(logger, self.upload_images)
 
     def on_fit_end(self, trainer: Trainer, method: Any) -> None:
         if not self._reported:  # resumed from a finished run, so Lightning skipped the training hooks
             method.to(trainer.strategy.root_device)
             self.on_train_end(trainer, method)
             method.cpu()
+
+
+@contextmanager
+def _only_warning(action: str) -> Iterator[None]:
+    """Raising would end the user's script before it saves the model."""
+    try:
+        yield
+    except Exception as error:
+        rank_zero_warn(f"The fit is complete, but its report could not be {action}: {error!r}")
 
 
 def _scores(method: Method) -> LabelFreeScores | None:

@@ -89,7 +89,7 @@ class StarveSecondRank(State):
     role, order = "starve", 100
 
     def on_train_batch_start(self, trainer: Trainer, method: Any, batch: Batch, batch_idx: int) -> None:
-        starved = gather(batch.indices).chunk(2)[1]
+        starved = gather(batch.indices, trainer).chunk(2)[1]
         for state in method.states.values():
             for mask in state.tensors().values():
                 if mask.dtype == torch.bool and len(mask) == method.data.num_images:
@@ -115,4 +115,6 @@ def fit_on_two_ranks(make: MakeMethod, resnet: Classifier, vit: Classifier, fold
 
     starved = [StarveSecondRank(), AfterStep(assert_ranks_agree)]
     quiet_trainer(max_epochs=1, callbacks=starved, **ddp).fit(make(resnet), toy_data())
+    if dist.get_rank() == 0:  # the process group is still there
+        results["one_device"] = evaluation(make(resnet), devices=1)["metrics"]
     torch.save(results, folder / f"rank{dist.get_rank()}.pt")

@@ -117,6 +117,12 @@ class MethodSuite:
         resumed = self.fitted(resume=tmp_path / f"step={step}.ckpt", max_epochs=3)
         assert differing(snapshot(whole), snapshot(resumed)) == []
 
+    def test_the_same_trainer_goes_back_to_a_checkpoint(self, tmp_path: Path) -> None:
+        method = self.fitted(max_epochs=3, callbacks=[ModelCheckpoint(tmp_path, "{epoch}", save_top_k=-1)])
+        whole = snapshot(method)
+        method.trainer.fit(method, toy_data(), ckpt_path=tmp_path / "epoch=0.ckpt")
+        assert differing(snapshot(method), whole) == []
+
     def test_resumes_after_a_kill(self, tmp_path: Path) -> None:
         job = partial(processes.fit_until_killed, self.make(), tmp_path, step=5)
         assert processes.run_processes(job) == [-signal.SIGKILL]
@@ -252,6 +258,7 @@ class MethodSuite:
             torch.testing.assert_close(result["gradient"], gradient, atol=1e-4 * float(gradient.abs().max()), rtol=1e-3)
             torch.testing.assert_close(result["predicted"], alone["predicted"], atol=1e-4, rtol=1e-4)
             assert result["metrics"] == alone["metrics"]
+            assert rank or result["one_device"] == alone["metrics"]
             assert result["largest_share"] == 4
             assert result["resume_differs"] == []
 

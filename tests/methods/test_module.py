@@ -2,12 +2,13 @@ import numpy as np
 import pytest
 import timm
 import torch
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
+from lightning.pytorch.plugins import MixedPrecision
 from torch.utils.data import DataLoader, TensorDataset
 
 from sfda_lightning import EBPR, SHOT, AaD, Classifier, CRCo, SourceModel
-from sfda_lightning.callbacks import MemoryBank, NonFiniteError
+from sfda_lightning.callbacks import EMATeacher, LabelFreeScores, MemoryBank, NonFiniteError
 from sfda_lightning.data import DatasetDataModule
 from sfda_lightning.methods.optimisers import build_optimizer
 from sfda_lightning.methods.trainers import freeze_unused, refuse_unsupported
@@ -96,7 +97,7 @@ def test_a_checkpoint_is_tested_on_other_images(tmp_path):
 def test_checkpoint_format_1(tmp_path):
     checkpoint = torch.load(checkpoint_of(CRCo(toy_model(), "aad", seed=7), tmp_path), weights_only=True)
     ours = checkpoint["sfda_lightning"]
-    assert ours.keys() == {"format_version", "method", "classifier", "images", "roles", "seed"}
+    assert ours.keys() == {"format_version", "method", "classifier", "arguments", "images", "roles", "seed"}
     assert (ours["format_version"], ours["method"], ours["seed"]) == (1, "CRCo", 7)
     assert checkpoint["callbacks"]["sfda_lightning/bank"].keys() == {"features", "probabilities", "refreshed_at"}
     ours["format_version"] = 2
@@ -125,7 +126,76 @@ def test_the_relative_optimiser_moves_weights_by_a_share_of_their_size(scale):
     model = SourceModel(toy_model()).model
     weight = next(model.encoder.parameters())
     weight.data *= scale
-    start, optimizer = weight.detach().clone(), build_optimizer(model, "relative", None, None, 0.1)
+    start, optimizer = weight.detach().clone(), build_optimizer(model, model.encoder, "relative", None, None, 0.1)
     weight.grad = torch.ones_like(weight)
     optimizer.step()
     assert float((weight.detach() - start).norm() / start.norm()) == pytest.approx(3e-3, rel=1e-2)
+
+
+def test_a_skipped_first_step_and_clipping_work_in_fp16():
+    scaler, method = torch.amp.GradScaler("cpu", 2.0**40, backoff_factor=2.0**-34), SHOT(toy_model("vit"), seed=0)
+    plugin = MixedPrecision("16-mixed", "cpu", scaler)
+    quiet_trainer(max_epochs=1, plugins=[plugin], gradient_clip_val=1.0).fit(method, toy_data())
+    momenta = [state["momentum_buffer"] for state in method.trainer.optimizers[0].state.values()]
+    assert scaler.get_scale() == 64
+    assert 0 < torch.nn.utils.get_total_norm(momenta) < 3
+
+
+def test_a_fit_on_other_images_starts_over():
+    trainer, method = quiet_trainer(max_epochs=1), AaD(toy_model())
+    trainer.fit(method, toy_data())
+    trainer.fit(method, toy_data(17, seed=1))
+    assert (method.global_step, len(method.bank.features)) == (2, 17)
+    trainer.fit(method, toy_data(17, seed=1))  # nothing is left to do
+    assert not method.model.training
+
+
+def test_a_checkpoint_names_the_images_that_were_fitted_and_not_those_tested(tmp_path):
+    trainer, method = quiet_trainer(max_epochs=1), AaD(toy_model())
+    trainer.fit(method, toy_data())
+    trainer.test(method, toy_data(seed=1), verbose=False)
+    trainer.save_checkpoint(tmp_path / "run.ckpt")
+    assert torch.load(tmp_path / "run.ckpt")["sfda_lightning"]["images"] == toy_data().fingerprint
+
+
+def test_a_users_callback_stays_theirs():
+    mine, first, second = EMATeacher(0.5), CRCo(toy_model()), CRCo(toy_model())
+    quiet_trainer(max_steps=1, callbacks=[mine]).fit(first, toy_data())
+    quiet_trainer().test(first, toy_data(), verbose=False)
+    quiet_trainer(max_steps=1, callbacks=[mine]).fit(second, toy_data())
+    assert second.teacher is mine
+
+
+def test_one_trainer_trains_a_source_model_and_then_scores_an_adaptation():
+    stopper = EarlyStopping("epoch/loss", patience=1, min_delta=100)
+    trainer = quiet_trainer(max_epochs=5, callbacks=[LabelFreeScores(), stopper])
+    trainer.fit(SourceModel(toy_model()), toy_data())
+    trainer.fit(method := SHOT(toy_model()), toy_data())
+    assert ["scores/confidence" in epoch for epoch in method.history.epochs] == [True, True]
+
+
+class Projected(SHOT):
+    def __init__(self, model, **options):
+        super().__init__(model, train_head=True, **options)
+        self.projection = torch.nn.Linear(16, 2)
+
+    def loss(self, step):
+        return {"projected": self.projection(step.student["weak"].features).square().mean()}
+
+
+def test_a_subclass_trains_its_own_layers_and_loads(tmp_path):
+    method = Projected(toy_model(), lr=0.02)
+    start = method.projection.weight.clone()
+    loaded = Projected.load_from_checkpoint(checkpoint_of(method, tmp_path))
+    assert loaded.lr == 0.02
+    assert loaded.projection.weight.equal(method.projection.weight) and not start.equal(method.projection.weight)
+
+
+def test_an_argument_given_at_loading_takes_effect(tmp_path):
+    loaded = CRCo.load_from_checkpoint(checkpoint_of(CRCo(toy_model()), tmp_path), inter_weight=0)
+    assert loaded.relationships.equal(torch.eye(3))
+
+
+def test_the_history_has_accuracy_only_for_epochs_that_were_validated():
+    quiet_trainer(max_epochs=3, check_val_every_n_epoch=2).fit(method := SHOT(toy_model()), toy_data())
+    assert ["val/accuracy" in epoch for epoch in method.history.epochs] == [False, True, False]

@@ -6,7 +6,7 @@ import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 
-from sfda_lightning import SHOT, Outputs, SourceModel
+from sfda_lightning import SHOT, Outputs
 from sfda_lightning.callbacks import LabelFreeScores
 from sfda_lightning.reporting import Report, WriteReport, figures
 from tests.reporting import tiny
@@ -97,7 +97,6 @@ def test_mistakes_are_refused_before_training(tmp_path):
     for method, path, error, message in [
         (shot(), None, ValueError, "nowhere to write"),
         (shot(), tmp_path, IsADirectoryError, "is a folder"),
-        (SourceModel(tiny.classifier()), tmp_path / "r.html", TypeError, "no Method"),
     ]:
         with pytest.raises(error, match=message):
             (trainer := tiny.trainer(callbacks=[WriteReport(path)])).fit(method, tiny.noise())
