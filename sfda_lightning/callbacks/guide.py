@@ -59,9 +59,8 @@ class Guide(State):
 
     @property
     def arguments(self) -> dict[str, Any]:
-        """What makes the same guide again, as plain data."""
-        paths = {"weights": self.weights and str(self.weights), "cache": self.cache and str(self.cache)}
-        return {"name": self.name, "image_size": self.image_size} | paths
+        """What decides its features, as plain data."""
+        return {"name": self.name, "image_size": self.image_size, "weights": self.weights and str(self.weights)}
 
     def reset(self, method: "Method") -> None:
         vars(self).pop("features", None)
