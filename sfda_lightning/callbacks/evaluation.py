@@ -29,7 +29,9 @@ class Evaluation(State):
         make_equal(module.model.buffers(), trainer)
         self._batches: list[tuple[Outputs, torch.Tensor]] = []
 
-    def on_validation_batch_end(self, trainer: Trainer, module: Any, outputs: Any, *args: Any, **kwargs: Any) -> None:
+    def on_validation_batch_end(
+        self, trainer: Trainer, pl_module: Any, outputs: Any, *args: Any, **kwargs: Any
+    ) -> None:
         self._batches.append((outputs["outputs"], outputs["labels"]))
 
     def on_validation_epoch_end(self, trainer: Trainer, module: Any) -> None:

@@ -70,7 +70,7 @@ class ClassifierModule(LightningModule):
         self._hparams = AttributeDict(checkpoints.plain(dict(self.hparams)))
         self._hparams_initial = copy.deepcopy(self._hparams)
         # Only the outermost call can be repeated: a subclass may fix some arguments of its base.
-        self._arguments = sorted(collect_init_args(sys._getframe(), [], (ClassifierModule,))[-1])
+        self._arguments = sorted(collect_init_args(sys._getframe(), [], classes=(ClassifierModule,))[-1])
 
         self.model = (copy.deepcopy(model) if isinstance(model, Classifier) else Classifier.load(model)).eval()
         self.lr, self.backbone_factor, self.weight_decay = lr, backbone_factor, weight_decay
