@@ -14,7 +14,6 @@ from sfda_lightning.reporting import WriteReport
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--out", type=Path, default=Path("runs/quickstart"), help="folder for the picture and the report")
-parser.add_argument("--epochs", type=int, default=6, help="of adaptation; the source model trains for half as many")
 parser.add_argument("--seed", type=int, default=0)
 arguments = parser.parse_args()
 arguments.out.mkdir(parents=True, exist_ok=True)
@@ -27,16 +26,16 @@ settings = {"devices": 1, "precision": fast_precision(), **quiet}
 
 # The source model learns from printed digits. It starts from random weights, so all of it trains at one rate.
 network = Classifier.from_timm("resnet18", digits, image_size=32, pretrained=False)
-source = SourceModel(network, views=views, backbone_factor=1.0)
+source = SourceModel(network, views=views, optimizer="adam", lr=1e-3, backbone_factor=1.0)
 printed = DatasetDataModule(printed_digits(seed=arguments.seed), digits)
-L.Trainer(max_epochs=max(1, arguments.epochs // 2), limit_val_batches=0, **settings).fit(source, printed)
+L.Trainer(max_epochs=3, limit_val_batches=0, **settings).fit(source, printed)
 
 # Adaptation sees that model and the handwritten digits. Their labels only measure the accuracy.
 dataset = handwritten_digits()
 handwritten = DatasetDataModule(dataset, digits)
 method = EBPR(source.model, views=views)
 callbacks = [LabelFreeScores(), WriteReport(arguments.out / "report.html")]
-trainer = L.Trainer(max_epochs=arguments.epochs, callbacks=callbacks, **settings)
+trainer = L.Trainer(max_epochs=8, callbacks=callbacks, **settings)
 before = Outputs.join(trainer.predict(method, handwritten))
 trainer.fit(method, handwritten)
 after = Outputs.join(trainer.predict(method, handwritten))
