@@ -11,14 +11,13 @@ from sfda_lightning.callbacks.guide import centroid_space
 from sfda_lightning.callbacks.state import Reader
 from sfda_lightning.data.names import match_names
 from sfda_lightning.functional.clustering import known_by_entropy
-from sfda_lightning.functional.priors import doubt, evident_shares, unevenness
+from sfda_lightning.functional.priors import could_be_even, evident_shares, unevenness
 from sfda_lightning.outputs import Outputs
 
 if TYPE_CHECKING:
     from sfda_lightning.methods.base import Method
 
 Prior = Literal["estimate", "uniform"] | Sequence[str] | Mapping[str, float]
-EXPLAINED = 0.5  # unevenness up to this multiple of the doubt is put down to the model's mistakes
 
 
 def stated_weights(prior: Prior, classes: list[str]) -> Tensor | None:
@@ -99,8 +98,7 @@ class Census(Reader):
         probabilities = target.logits[:, listed].softmax(1)
         features, rounds = centroid_space(target, method)
         shares = evident_shares(features, probabilities, rounds)
-        explained = unevenness(shares) <= EXPLAINED * doubt(features, probabilities.argmax(1))
-        if explained and method.setting != "partial":
+        if method.setting != "partial" and could_be_even(shares, features, probabilities.argmax(1)):
             shares = torch.ones_like(shares)
         elif stated is not None:
             shares = shares.clamp(min=1 / len(features))  # a listed class stays

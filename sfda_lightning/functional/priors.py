@@ -8,6 +8,8 @@ from sfda_lightning.functional.clustering import class_centroids, nearest_centro
 
 QUERIES = 1024  # images whose neighbour is looked up, so that the cost grows with N and not N²
 CHUNK = 64
+MOST_EXPLAINED = 0.3  # more unevenness than this is believed of any model
+FEWEST_PER_CLASS = 5  # in a smaller set classes are uneven by chance, and neighbours differ for a good model too
 
 
 def evident_shares(features: Tensor, probabilities: Tensor, rounds: int) -> Tensor:
@@ -42,3 +44,9 @@ def doubt(features: Tensor, predictions: Tensor) -> Tensor:
 def unevenness(shares: Tensor) -> Tensor:
     """The share of the images that would have to change class to make all classes equal."""
     return (shares - 1 / len(shares)).abs().sum() / 2
+
+
+def could_be_even(shares: Tensor, features: Tensor, predictions: Tensor) -> bool:
+    """Whether the model's mistakes are enough to explain how far `shares` are from equal."""
+    enough = len(features) >= FEWEST_PER_CLASS * len(shares)
+    return enough and bool(unevenness(shares) <= doubt(features, predictions).clamp(max=MOST_EXPLAINED))

@@ -45,6 +45,11 @@ def test_a_slight_imbalance_is_believed_only_from_a_model_that_is_seldom_wrong(m
     assert census.prior.tolist() == pytest.approx([0.3, 0.25, 0.25, 0.2] if uneven else [0.25] * 4)
 
 
+@pytest.mark.parametrize("sizes", [[130, 30, 20, 20], [6, 4, 4, 4]])
+def test_no_doubt_explains_a_gross_imbalance_or_evens_a_tiny_set(sizes):
+    assert census_of(blobs(sizes, 0.5)).uneven
+
+
 def test_stated_classes_and_shares():
     target = blobs([150, 0, 50, 0], 0.0)
     assert census_of(target, prior={"A": 1, "d": 3}).prior.tolist() == [0.25, 0, 0, 0.75]
