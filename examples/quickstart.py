@@ -21,19 +21,20 @@ L.seed_everything(arguments.seed)
 
 digits = [str(digit) for digit in range(10)]
 views = Views(flip=False, min_area=0.6)  # a mirrored digit, or a small part of one, is no longer that digit
+recipe = {"views": views, "optimizer": "adam", "backbone_factor": 1.0}  # no pretrained backbone to go easy on
 quiet = {"logger": False, "enable_checkpointing": False, "enable_model_summary": False, "num_sanity_val_steps": 0}
 settings = {"devices": 1, "precision": fast_precision(), **quiet}
 
-# The source model learns from printed digits. It starts from random weights, so all of it trains at one rate.
+# The source model learns from printed digits.
 network = Classifier.from_timm("resnet18", digits, image_size=32, pretrained=False)
-source = SourceModel(network, views=views, optimizer="adam", lr=1e-3, backbone_factor=1.0)
+source = SourceModel(network, lr=2e-3, **recipe)
 printed = DatasetDataModule(printed_digits(seed=arguments.seed), digits)
-L.Trainer(max_epochs=3, limit_val_batches=0, **settings).fit(source, printed)
+L.Trainer(max_epochs=6, limit_val_batches=0, **settings).fit(source, printed)
 
 # Adaptation sees that model and the handwritten digits. Their labels only measure the accuracy.
 dataset = handwritten_digits()
 handwritten = DatasetDataModule(dataset, digits)
-method = EBPR(source.model, views=views)
+method = EBPR(source.model, lr=1e-3, **recipe)
 callbacks = [LabelFreeScores(), WriteReport(arguments.out / "report.html")]
 trainer = L.Trainer(max_epochs=8, callbacks=callbacks, **settings)
 before = Outputs.join(trainer.predict(method, handwritten))
