@@ -34,7 +34,7 @@ L.Trainer(max_epochs=6, limit_val_batches=0, **settings).fit(source, printed)
 # Adaptation sees that model and the handwritten digits. Their labels only measure the accuracy.
 dataset = handwritten_digits()
 handwritten = DatasetDataModule(dataset, digits)
-method = EBPR(source.model, lr=1e-3, **recipe)
+method = EBPR(source.model, prior="uniform", lr=1e-3, **recipe)  # we know that all digits are equally common
 callbacks = [LabelFreeScores(), WriteReport(arguments.out / "report.html")]
 trainer = L.Trainer(max_epochs=8, callbacks=callbacks, **settings)
 before = Outputs.join(trainer.predict(method, handwritten))
