@@ -14,6 +14,7 @@ import random
 import tempfile
 from collections import defaultdict
 from functools import partial
+from itertools import product
 from pathlib import Path
 
 import lightning as L
@@ -32,12 +33,12 @@ ROWS = ("adapt", "adapt-unguided", "guide-labels", *METHODS)
 EPOCHS = 10  # for the methods under a plain Trainer, as in the small protocol
 
 
-def choose_files(case, root, task, known, most):
-    """The case's images. The draw depends on the task's name alone."""
+def choose_files(case, root, task, known, most, draw=0):
+    """The case's images, which depend on the task's name and the number of the draw alone."""
     source, target = task.split(":")
     if case == "no shift":
         return Office31DataModule(root, source, holdout=0.1).files
-    chance, files = random.Random(task), Office31DataModule(root, target).files
+    chance, files = random.Random(f"{task} {draw}" if draw else task), Office31DataModule(root, target).files
     files = chance.sample(files, min(len(files), most))
     by_class = defaultdict(list)
     for file in files:
@@ -73,11 +74,11 @@ def predictions(row, model, data, guide, folder):
     return before.predictions, after, method.census.uneven
 
 
-def measure(task, case, row, args, guide):
+def measure(task, case, draw, row, args, guide):
     recipe = Recipe.load("office31-small-open" if case == "fifth unknown" else "office31-small")
     [run] = recipe.runs([task], ["source"], [0], fast_precision()).values()
     model = Runner(args.root, args.out, trainer_options={"enable_progress_bar": False}).source_model(run)
-    files = choose_files(case, args.root, task, model.classes, args.most)
+    files = choose_files(case, args.root, task, model.classes, args.most, draw)
     with tempfile.TemporaryDirectory() as folder:
         listed = Path(folder, "images.txt")
         listed.write_text("\n".join(file.relative_to(args.root).as_posix() for file in files))
@@ -93,7 +94,8 @@ def measure(task, case, row, args, guide):
 
 def table(results, rows):
     lines = [f"| Task | Case | Images | Source | {' | '.join(rows)} |", "|---|---|" + "--:|" * (2 + len(rows))]
-    for (task, case), by_row in results.items():
+    for (task, case, draw), by_row in results.items():
+        case = f"{case}, draw {draw}" if draw else case
         first = next(iter(by_row.values()))
         changes = [
             f"{100 * (r['right_after'] - r['right_before']) / r['scored']:+.1f}{'' if r['uneven'] else ' ='}"
@@ -114,21 +116,21 @@ def main(arguments=None):
     add("--tasks", nargs="+", default=["amazon:webcam", "webcam:dslr"], metavar="SOURCE:TARGET")
     add("--cases", nargs="+", default=CASES, choices=CASES)
     add("--rows", nargs="+", default=ROWS, choices=ROWS)
+    add("--draws", nargs="+", type=int, default=[0], metavar="N", help="each picks other classes and images")
     add("--most", type=int, default=800, metavar="N", help="cut the cases from a sample of this size (default: 800)")
     args = parser.parse_args(arguments)
 
     guide, results = Guide(cache=args.out / "guides"), defaultdict(dict)
-    for task in args.tasks:
-        for case in args.cases:
-            for row in args.rows:
-                path = args.out / "stress" / f"{task}-{args.most}-{case}-{row}.json".replace(":", "-").replace(" ", "-")
-                if args.root and not path.exists():
-                    result = measure(task, case, row, args, guide)
-                    with atomic(path) as temporary:
-                        temporary.write_text(json.dumps(result) + "\n")
-                    print(task, case, row, result, flush=True)
-                if path.exists():
-                    results[task, case][row] = json.loads(path.read_text())
+    for task, case, draw, row in product(args.tasks, args.cases, args.draws, args.rows):
+        name = f"{task} {args.most} {case} {row}" + (f" {draw}" if draw else "")
+        path = args.out / "stress" / f"{name}.json".replace(":", "-").replace(" ", "-")
+        if args.root and not path.exists():
+            result = measure(task, case, draw, row, args, guide)
+            with atomic(path) as temporary:
+                temporary.write_text(json.dumps(result) + "\n")
+            print(name, result, flush=True)
+        if path.exists():
+            results[task, case, draw][row] = json.loads(path.read_text())
     print(table(results, args.rows))
 
 

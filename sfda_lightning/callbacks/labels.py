@@ -7,7 +7,7 @@ from torch import Tensor
 
 from sfda_lightning.callbacks.guide import centroid_space
 from sfda_lightning.callbacks.state import Reader
-from sfda_lightning.functional.clustering import class_centroids, nearest_centroid
+from sfda_lightning.functional.clustering import class_centroids, clearly_backed, nearest_centroid
 from sfda_lightning.outputs import Outputs
 
 if TYPE_CHECKING:
@@ -30,10 +30,15 @@ class PseudoLabels(Reader):
         return target.logits.masked_fill(~method.census.present, -float("inf")).argmax(1)
 
     def refresh(self, target: Outputs, method: "Method") -> None:
-        known = method.census.known
-        self.labels, self.usable = target.predictions, known.clone()
-        self.labels[known] = self.label(target if known.all() else target.rows(known), method)
-        if method.census.uneven and not method.guided:
+        census = method.census
+        self.labels, self.usable = target.predictions, census.known.clone()
+        known = target if census.known.all() else target.rows(census.known)
+        labels = self.label(known, method)
+        if census.uneven and method.guided:  # with classes missing, a close vote can misname a whole group
+            possible = True if method.prior == "estimate" else census.present
+            labels = clearly_backed(labels, known.probabilities * possible)
+        self.labels[census.known] = labels
+        if census.uneven and not method.guided:
             self.usable &= self.labels == target.predictions  # clusters of unequal classes mislead on their own
 
     def of(self, batch: Outputs) -> Tensor:

@@ -31,6 +31,12 @@ def class_centroids(features: Tensor, probabilities: Tensor, classes: Tensor | N
     return centroids
 
 
+def clearly_backed(labels: Tensor, probabilities: Tensor, margin: float = 2.0) -> Tensor:
+    """The prediction, unless the images that share a label give it `margin` times the predicted class's probability."""
+    votes, predictions = sum_by_group(probabilities, labels, probabilities.shape[1]), probabilities.argmax(1)
+    return torch.where(votes[labels, labels] > margin * votes[labels, predictions], labels, predictions)
+
+
 def nearest_neighbours(features: Tensor, indices: Tensor, count: int) -> Tensor:
     """For each of `indices`, the `count` other rows of the unit `features` that are nearest by cosine."""
     similarities = (features[indices] @ features.T).scatter_(-1, indices[..., None], -torch.inf)

@@ -6,6 +6,7 @@ from sfda_lightning import SHOT
 from sfda_lightning.functional.losses import dispersion, diversity
 from sfda_lightning.functional.priors import doubt, evident_shares, unevenness
 from tests.methods import tiny
+from tests.toy_guide import ToyGuide
 
 
 def blobs(sizes, mistakes, seed=0):
@@ -77,3 +78,13 @@ def test_an_uneven_target_trains_only_on_labels_that_the_prediction_shares():
     (step,) = tiny.record(method, 1)
     assert method.labels.usable.equal(method.labels.labels == step.target.predictions)
     assert 1 not in method.labels.labels and not method.labels.usable.all()
+
+
+@pytest.mark.parametrize(("prior", "expected"), [("estimate", [0, 0, 0, 1, 1]), (["a", "c"], [0] * 5)])
+def test_a_guide_leaves_a_close_vote_to_the_model_unless_the_user_ruled_the_class_out(prior, expected):
+    method = tiny.fit(tiny.build(SHOT, guide=ToyGuide(), prior=prior))
+    target = tiny.outputs(torch.zeros(10, 2), 9 * F.one_hot(torch.tensor([0, 0, 0, 1, 1] + [2] * 5), 4))
+    method.guide.features = torch.eye(2).repeat_interleave(5, 0)
+    vars(method.census).update(uneven=True, prior=torch.tensor([0.5, 0, 0.5, 0]), known=torch.ones(10, dtype=bool))
+    method.labels.refresh(target, method)
+    assert method.labels.labels.tolist() == expected + [2] * 5
