@@ -1,4 +1,4 @@
-"""Two small domains for the quickstart, printed and handwritten digits, and a picture of what adaptation changed."""
+"""For the quickstart: printed and handwritten digits, a network for them, and a picture of what adaptation changed."""
 
 from pathlib import Path
 
@@ -10,6 +10,7 @@ from matplotlib.patheffects import withStroke
 from PIL import Image, ImageDraw, ImageFont
 from sklearn.datasets import load_digits
 from sklearn.manifold import TSNE
+from torch import nn
 from torch.nn.functional import normalize
 from torch.utils.data import TensorDataset
 
@@ -58,6 +59,14 @@ def handwritten_digits():
     digits = load_digits()
     images = torch.from_numpy(digits.images * 255 / 16).round().to(torch.uint8)  # they count ink from 0 to 16
     return TensorDataset(images[:, None], torch.from_numpy(digits.target))
+
+
+def small_network():
+    """An ordinary PyTorch classifier of 16 x 16 images."""
+    layers = []
+    for inputs, outputs, stride in [(3, 16, 1), (16, 32, 2), (32, 64, 2)]:
+        layers += [nn.Conv2d(inputs, outputs, 3, stride, padding=1, bias=False), nn.BatchNorm2d(outputs), nn.ReLU()]
+    return nn.Sequential(*layers, nn.Flatten(), nn.Linear(64 * 4 * 4, 128), nn.BatchNorm1d(128), nn.Linear(128, 10))
 
 
 def plot_change(images, labels, before, after, path):

@@ -4,9 +4,9 @@ import argparse
 from pathlib import Path
 
 import lightning as L
-from digits import handwritten_digits, plot_change, printed_digits
+from digits import handwritten_digits, plot_change, printed_digits, small_network
 
-from sfda_lightning import EBPR, Classifier, Outputs, SourceModel, Views
+from sfda_lightning import Classifier, CRCo, Outputs, SourceModel, Views
 from sfda_lightning.callbacks import LabelFreeScores
 from sfda_lightning.data import DatasetDataModule
 from sfda_lightning.hardware import fast_precision
@@ -23,20 +23,20 @@ digits = [str(digit) for digit in range(10)]
 views = Views(flip=False, min_area=0.6)  # a mirrored digit, or a small part of one, is no longer that digit
 recipe = {"views": views, "optimizer": "adam", "backbone_factor": 1.0}  # no pretrained backbone to go easy on
 quiet = {"logger": False, "enable_checkpointing": False, "enable_model_summary": False, "num_sanity_val_steps": 0}
-settings = {"devices": 1, "precision": fast_precision(), **quiet}
+settings = {"devices": 1, "precision": fast_precision(image_size=16), **quiet}
 
 # The source model learns from printed digits.
-network = Classifier.from_timm("resnet18", digits, image_size=32, pretrained=False)
+network = Classifier.wrap(small_network(), digits, image_size=16, resize=18, mean=[0.5] * 3, std=[0.5] * 3)
 source = SourceModel(network, lr=2e-3, **recipe)
 printed = DatasetDataModule(printed_digits(seed=arguments.seed), digits)
-L.Trainer(max_epochs=6, limit_val_batches=0, **settings).fit(source, printed)
+L.Trainer(max_epochs=4, limit_val_batches=0, **settings).fit(source, printed)
 
 # Adaptation sees that model and the handwritten digits. Their labels only measure the accuracy.
 dataset = handwritten_digits()
 handwritten = DatasetDataModule(dataset, digits)
-method = EBPR(source.model, prior="uniform", lr=1e-3, **recipe)  # we know that all digits are equally common
+method = CRCo(source.model, lr=3e-3, **recipe)
 callbacks = [LabelFreeScores(), WriteReport(arguments.out / "report.html")]
-trainer = L.Trainer(max_epochs=8, callbacks=callbacks, **settings)
+trainer = L.Trainer(max_epochs=16, callbacks=callbacks, **settings)
 before = Outputs.join(trainer.predict(method, handwritten))
 trainer.fit(method, handwritten)
 after = Outputs.join(trainer.predict(method, handwritten))

@@ -35,7 +35,7 @@ def test_importing_the_package_imports_neither_wandb_nor_pot():
 def test_the_quickstart(tmp_path, monkeypatch, capsys):
     run_script(monkeypatch, "quickstart.py", "--out", tmp_path)
     before, after = map(float, re.findall(r"adaptation: ([\d.]+)%", capsys.readouterr().out))
-    assert after > before + 10
+    assert after > before + 20
     assert {path.name for path in tmp_path.iterdir()} == {"change.png", "report.html"}
 
 
