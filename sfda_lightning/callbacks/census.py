@@ -122,6 +122,11 @@ class Census(Reader):
                 if isinstance(layer, nn.modules.batchnorm._BatchNorm):
                     layer.training, self.fixed_statistics = False, True
 
+    def on_before_optimizer_step(self, trainer: Trainer, method: Any, optimizer: torch.optim.Optimizer) -> None:
+        if self.fixed_statistics:  # nothing then undoes a change of scale, and the usual rates overshoot
+            for group in optimizer.param_groups:  # the schedule sets the next step's afresh
+                group["lr"] /= 10 if isinstance(optimizer, torch.optim.SGD) else 3
+
     def summary(self) -> dict[str, Tensor]:
         if self.refreshed_at is None:
             return {}

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from sfda_lightning.callbacks.guard import NonFiniteError
 from sfda_lightning.callbacks.state import Reader
-from sfda_lightning.functional.scores import confident_agreement, effective_number
+from sfda_lightning.functional.scores import effective_number
 from sfda_lightning.outputs import Outputs
 
 if TYPE_CHECKING:
@@ -21,7 +21,7 @@ class CollapseGuard(Reader):
 
     Args:
         min_agreement: The least share of the source model's more confident half of predictions that must survive.
-        min_spread: The least effective number of predicted classes, as a share of the source model's or the prior's,
+        min_spread: The least effective number of predicted classes, as a share of that half's or the prior's,
             whichever is lower.
     """
 
@@ -65,10 +65,12 @@ class CollapseGuard(Reader):
             self._restore(method)
 
     def _fault(self, target: Outputs, method: "Method") -> str | None:
-        agreement = float(confident_agreement(target.predictions, self.source_predictions, self.source_confidences))
+        # The less confident half holds most mistakes, and so most of the classes that are not there.
+        confident = self.source_confidences >= self.source_confidences.median()
+        agreement = float((target.predictions == self.source_predictions)[confident].float().mean())
         if agreement < self.min_agreement:
             return f"it kept only {agreement:.0%} of the source model's more confident predictions"
-        counts = (target.predictions.bincount(), self.source_predictions.bincount(), method.census.prior)
+        counts = (target.predictions.bincount(), self.source_predictions[confident].bincount(), method.census.prior)
         spread, *expected = (float(effective_number(count)) for count in counts)
         if spread < self.min_spread * min(expected):
             return f"its predictions fell into about {spread:.0f} classes, from {expected[0]:.0f}"

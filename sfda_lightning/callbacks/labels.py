@@ -31,12 +31,13 @@ class PseudoLabels(Reader):
 
     def refresh(self, target: Outputs, method: "Method") -> None:
         census = method.census
+        earlier = target.predictions if self.refreshed_at is None else self.labels
         self.labels, self.usable = target.predictions, census.known.clone()
         known = target if census.known.all() else target.rows(census.known)
         labels = self.label(known, method)
         if census.uneven and method.guided:  # with classes missing, a close vote can misname a whole group
             possible = True if method.prior == "estimate" else census.present
-            labels = clearly_backed(labels, known.probabilities * possible)
+            labels = clearly_backed(labels, earlier[census.known], known.probabilities * possible)
         self.labels[census.known] = labels
         if census.uneven and not method.guided:
             self.usable &= self.labels == target.predictions  # clusters of unequal classes mislead on their own

@@ -6,6 +6,8 @@ from torch import Tensor
 
 from sfda_lightning.functional.losses import entropy
 
+CHUNK = 8192  # images scored against centroids or clusters at a time
+
 
 def sum_by_group(values: Tensor, groups: Tensor, count: int) -> Tensor:
     """Row g is the sum of the rows of `values` in group g."""
@@ -14,7 +16,10 @@ def sum_by_group(values: Tensor, groups: Tensor, count: int) -> Tensor:
 
 def nearest_centroid(features: Tensor, centroids: Tensor) -> Tensor:
     """Each image's nearest unit centroid by cosine. A row of zeros stands for a class without one."""
-    return (features @ centroids.T).masked_fill_(~centroids.any(1), -torch.inf).argmax(1)
+    missing = ~centroids.any(1)
+    return torch.cat(
+        [(rows @ centroids.T).masked_fill_(missing, -torch.inf).argmax(1) for rows in features.split(CHUNK)]
+    )
 
 
 def class_centroids(features: Tensor, probabilities: Tensor, classes: Tensor | None = None, rounds: int = 2) -> Tensor:
@@ -31,10 +36,10 @@ def class_centroids(features: Tensor, probabilities: Tensor, classes: Tensor | N
     return centroids
 
 
-def clearly_backed(labels: Tensor, probabilities: Tensor, margin: float = 2.0) -> Tensor:
-    """The prediction, unless the images that share a label give it `margin` times the predicted class's probability."""
-    votes, predictions = sum_by_group(probabilities, labels, probabilities.shape[1]), probabilities.argmax(1)
-    return torch.where(votes[labels, labels] > margin * votes[labels, predictions], labels, predictions)
+def clearly_backed(labels: Tensor, earlier: Tensor, probabilities: Tensor, margin: float = 2.0) -> Tensor:
+    """An image keeps its `earlier` label, unless those that share its new one give that `margin` times the votes."""
+    votes = sum_by_group(probabilities, labels, probabilities.shape[1])
+    return torch.where(votes[labels, labels] > margin * votes[labels, earlier], labels, earlier)
 
 
 def nearest_neighbours(features: Tensor, indices: Tensor, count: int) -> Tensor:

@@ -12,12 +12,6 @@ def effective_number(counts: Tensor) -> Tensor:
     return torch.special.entr(counts / counts.sum()).sum().exp()
 
 
-def confident_agreement(predictions: Tensor, source_predictions: Tensor, source_confidences: Tensor) -> Tensor:
-    """The share of the source model's more confident half of predictions that `predictions` keep."""
-    confident = source_confidences >= source_confidences.median()
-    return (predictions == source_predictions)[confident].float().mean()
-
-
 def v_measure(features: Tensor, predictions: Tensor, classes: int) -> float:
     """How well the predictions match k-means clusters of the unit features, from 0 to 1, on a fixed sample."""
     from sklearn.cluster import KMeans

@@ -7,10 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from sfda_lightning.functional.clustering import sum_by_group
+from sfda_lightning.functional.clustering import CHUNK, sum_by_group
 
 Vote = Literal["product", "cluster", "plurality"]
-CHUNK = 8192  # images scored against the head at a time
 
 
 def initial_rows(features: Tensor, probabilities: Tensor, per_class: int) -> Tensor:

@@ -20,7 +20,7 @@ def attract_and_disperse(
     """Each prediction agrees with those of its neighbours, and differs from the rest of the batch."""
     probabilities, nearby = weak.probabilities, bank.probabilities[bank.neighbours(weak.indices, neighbours)]
     terms = {"attraction": masked_mean(attraction(probabilities, nearby), method.census.known[weak.indices])}
-    if method.census.uneven or method.setting != "partial":
+    if method.spreads:
         terms["dispersion"] = decay(method.progress, beta) * dispersion(probabilities, method.census.expected)
     return terms
 

@@ -14,8 +14,6 @@ from sfda_lightning.methods.module import ClassifierModule
 from sfda_lightning.models import Classifier
 from sfda_lightning.outputs import Outputs, Step
 
-UNEVEN_GRADIENT = 0.1
-
 
 class Method(ClassifierModule):
     """Adapts a classifier without labels. A subclass names its views, sets callbacks as attributes and writes `loss`.
@@ -52,6 +50,14 @@ class Method(ClassifierModule):
     def guided(self) -> bool:
         return "guide" in self.states
 
+    @property
+    def spreads(self) -> bool:
+        """Whether a loss should spread predictions over the classes.
+
+        Not in the papers' partial sets. Nor against a guide's labels, which know uneven shares better.
+        """
+        return not self.guided if self.census.uneven else self.setting != "partial"
+
     def setup(self, stage: str) -> None:
         if stage == "fit" and self.guided and "labels" not in self.states:
             raise ValueError(f"This {type(self).__name__} has no pseudo-labels for a guide to decide. Pass guide=None.")
@@ -60,11 +66,6 @@ class Method(ClassifierModule):
     def loss(self, step: Step) -> dict[str, Tensor]:
         """The named terms whose sum is the loss of the global batch. This runs in fp32, and each term is logged."""
         raise NotImplementedError
-
-    def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
-        loss = super().training_step(batch, batch_idx)
-        # With BatchNorm's statistics fixed, SGD overshoots at the usual rates. Adam ignores the scale of a loss.
-        return UNEVEN_GRADIENT * loss if self.census.fixed_statistics else loss
 
     def terms(self, batch: Batch) -> dict[str, Tensor]:
         views = {name: self.view(name, batch.images) for name in dict.fromkeys(self.student_views + self.teacher_views)}

@@ -15,7 +15,7 @@ from sfda_lightning.outputs import Outputs, Step
 def information_maximisation(method: Method, weak: Outputs) -> dict[str, Tensor]:
     """IM: each prediction is confident, and together they cover the classes."""
     terms = {"entropy": masked_mean(entropy(weak.logits), method.census.known[weak.indices])}
-    if method.census.uneven or method.setting != "partial":
+    if method.spreads:
         terms["diversity"] = diversity(weak.logits, method.census.expected)
     return terms
 

@@ -1,6 +1,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from sfda_lightning import SHOT
 from sfda_lightning.functional.losses import dispersion, diversity
@@ -86,5 +87,26 @@ def test_a_guide_leaves_a_close_vote_to_the_model_unless_the_user_ruled_the_clas
     target = tiny.outputs(torch.zeros(10, 2), 9 * F.one_hot(torch.tensor([0, 0, 0, 1, 1] + [2] * 5), 4))
     method.guide.features = torch.eye(2).repeat_interleave(5, 0)
     vars(method.census).update(uneven=True, prior=torch.tensor([0.5, 0, 0.5, 0]), known=torch.ones(10, dtype=bool))
+    method.labels.reset(method)
     method.labels.refresh(target, method)
     assert method.labels.labels.tolist() == expected + [2] * 5
+
+    # A later close vote goes to the earlier label, and not to the prediction that training has drifted to.
+    method.labels.refreshed_at = 0
+    method.labels.refresh(target._replace(logits=target.logits[[4, 3, 2, 1, 0, 5, 6, 7, 8, 9]]), method)
+    assert method.labels.labels.tolist() == expected + [2] * 5
+
+
+@pytest.mark.parametrize(("guide", "terms"), [(None, {"diversity"}), (ToyGuide(), set())])
+def test_on_an_uneven_target_a_guides_labels_replace_the_diversity(guide, terms):
+    (step,) = tiny.record(tiny.build(SHOT, prior={"a": 2, "c": 1}, guide=guide), 1)
+    assert step.terms.keys() == {"entropy", "pseudo_label"} | terms
+
+
+@pytest.mark.parametrize(("optimizer", "share"), [("sgd", 1 / 10), ("adam", 1 / 3)])
+def test_fixed_statistics_lower_each_steps_rate_and_leave_the_schedule(optimizer, share):
+    method, used = tiny.build(SHOT, prior={"a": 2, "c": 1}, optimizer=optimizer, decay_power=0.0), []
+    with register_optimizer_step_post_hook(lambda stepping, *_: used.append(stepping.param_groups[-1]["lr"])):
+        tiny.fit(method, 2)
+    assert used == pytest.approx([1e-3 * share] * 2)
+    assert method.trainer.optimizers[0].param_groups[-1]["lr"] == 1e-3

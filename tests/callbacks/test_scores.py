@@ -1,4 +1,5 @@
 import math
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ from torch.utils.data import TensorDataset
 from sfda_lightning import SHOT
 from sfda_lightning.callbacks import CollapseGuard, LabelFreeScores
 from sfda_lightning.data import DatasetDataModule
-from sfda_lightning.functional.scores import confident_agreement, label_free_scores
+from sfda_lightning.functional.scores import label_free_scores
 from sfda_lightning.testing.toys import AfterStep, differing, quiet_trainer, toy_data, toy_images, toy_model
 
 
@@ -19,8 +20,22 @@ def test_scores_by_hand():
     expected = {"v_measure": 1, "effective_classes": 2, "source_agreement": 0.75, "confidence": 0.75}
     assert label_free_scores(features, logits, source) == pytest.approx(expected)
     assert label_free_scores(features, logits[[0, 2, 0, 2]], source)["v_measure"] == pytest.approx(0)
-    confidences = torch.tensor([0.9, 0.8, 0.7, 0.2, 0.1])
-    assert confident_agreement(torch.tensor([0, 0, 1, 1, 1]), torch.zeros(5), confidences) == pytest.approx(2 / 3)
+
+
+@pytest.mark.parametrize(
+    ("predictions", "fault"),
+    [
+        ([0, 0, 0, 1, 1, 1, 0, 1, 0, 1], None),
+        ([0, 0, 2, 2, 2, 2, 2, 3, 4, 5], "kept only 33%"),
+        ([0] * 10, "about 1 c"),
+    ],
+)
+def test_classes_that_only_unsure_mistakes_named_may_vanish(predictions, fault):
+    guard, method = CollapseGuard(), SimpleNamespace(census=SimpleNamespace(prior=torch.ones(6)))
+    guard.source_predictions = torch.tensor([0, 0, 0, 1, 1, 1, 2, 3, 4, 5])
+    guard.source_confidences = torch.tensor([0.9, 0.9, 0.9, 0.9, 0.9, 0.5, 0.3, 0.3, 0.3, 0.3])
+    found = guard._fault(SimpleNamespace(predictions=torch.tensor(predictions)), method)
+    assert found is None if fault is None else fault in found
 
 
 @pytest.mark.parametrize("labelled", [False, True])

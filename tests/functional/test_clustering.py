@@ -73,4 +73,4 @@ def test_images_of_one_entropy_are_all_known(images):
 def test_a_label_overturns_a_prediction_only_with_twice_its_votes():
     probabilities = torch.tensor([[0.9, 0.1, 0], [0.9, 0.1, 0], [0.4, 0.6, 0], [0, 0.3, 0.7], [0, 0.6, 0.4]])
     labels = torch.tensor([0, 0, 0, 2, 2])  # the first group votes 2.2 to 0.8, the second 1.1 to 0.9
-    assert clearly_backed(labels, probabilities).tolist() == [0, 0, 0, 2, 1]
+    assert clearly_backed(labels, probabilities.argmax(1), probabilities).tolist() == [0, 0, 0, 2, 1]
