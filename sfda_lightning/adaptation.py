@@ -89,7 +89,9 @@ def adapt(
 
     out.mkdir(parents=True, exist_ok=True)
     workshop, guard = out / ".unfinished", CollapseGuard()
-    settings = {"max_epochs": epochs, "logger": logger or False, "log_every_n_steps": 1} | (trainer_options or {})
+    settings = {"max_epochs": epochs, "logger": logger or False} | (trainer_options or {})
+    # Logging a step waits for the device, but a short run should still have a curve.
+    settings.setdefault("log_every_n_steps", min(50, max(1, data.num_images // data.batch_size)))
     name = _run_name(module, data, settings)
     saver = ModelCheckpoint(workshop, name, enable_version_counter=False, save_on_train_epoch_end=True)
     trainer = _trainer(source, settings, [LabelFreeScores(), guard, saver])

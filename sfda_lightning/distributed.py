@@ -11,6 +11,8 @@ import torch.distributed as dist
 from lightning import Trainer
 from torch import Tensor
 
+BUCKET_BYTES = 2**24
+
 
 class _Gather(torch.autograd.Function):
     @staticmethod
@@ -35,5 +37,5 @@ def gather(share: Tensor, trainer: Trainer) -> Tensor:
 def make_equal(tensors: Iterable[Tensor], trainer: Trainer) -> None:
     """Overwrite `tensors` with the first process's."""
     if trainer.world_size > 1:
-        for tensor in tensors:
-            dist.broadcast(tensor, src=0)
+        # One message for a network's hundreds of buffers, as DDP sends its own.
+        dist._broadcast_coalesced(dist.group.WORLD, list(tensors), BUCKET_BYTES)  # type: ignore[arg-type]

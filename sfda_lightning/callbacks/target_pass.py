@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from lightning import Trainer
+from torch.utils.data import DataLoader
 
 from sfda_lightning.callbacks.guard import ADVICE, NonFiniteError
 from sfda_lightning.callbacks.state import Reader, State
@@ -24,21 +25,24 @@ class TargetPass(State):
     role = "target_pass"
     order = -1
     _outputs: Outputs | None = None
+    _loader: DataLoader | None = None  # kept for a fit, so that its workers start once
 
     def reset(self, method: "Method") -> None:
-        self._outputs = None
+        self._outputs = self._loader = None
+
+    def teardown(self, trainer: Trainer, method: Any, stage: str) -> None:
+        self._loader = None
 
     def outputs(self, method: "Method") -> Outputs:
         """Every target image's outputs under the present weights. All processes must call this together."""
         if self._outputs is None:
-            self._outputs = self._run(method)
-        if not self._outputs.logits.isfinite().all():
-            raise NonFiniteError(f"The model's logits were not finite after {method.global_step} steps. {ADVICE}")
+            self._outputs = _finite(self._run(method), method)
         return self._outputs
 
     @torch.no_grad()
     def _run(self, method: "Method") -> Outputs:
-        trainer, loader = method.trainer, method.data.target_dataloader()
+        trainer = method.trainer
+        loader = self._loader = self._loader or method.data.target_dataloader()
         method.guard.check(method)
         make_equal(method.model.buffers(), trainer)
         modes = {module: module.training for module in method.model.modules()}
@@ -57,7 +61,7 @@ class TargetPass(State):
             and data.validates_on_training_images
             and len(validated.indices) == data.num_images
         ):
-            self._outputs = validated
+            self._outputs = _finite(validated, method)
 
     @torch.no_grad()
     def on_train_batch_start(self, trainer: Trainer, method: Any, batch: Any, batch_idx: int) -> None:
@@ -68,3 +72,9 @@ class TargetPass(State):
             reader.refreshed_at = method.global_step
             make_equal(reader.tensors().values(), trainer)  # sums on a GPU depend on the order of its threads
         self._outputs = None
+
+
+def _finite(outputs: Outputs, method: "Method") -> Outputs:
+    if not outputs.logits.isfinite().all():
+        raise NonFiniteError(f"The model's logits were not finite after {method.global_step} steps. {ADVICE}")
+    return outputs

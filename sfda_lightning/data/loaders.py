@@ -97,5 +97,11 @@ def ordered_loader(images: Images, batch_size: int, num_workers: int, trainer: T
 
 
 def _loader(images: Any, shares: Any, num_workers: int, trainer: Trainer) -> DataLoader:
-    on_cuda = trainer.strategy.root_device.type == "cuda"
-    return DataLoader(images, batch_size=None, sampler=shares, num_workers=num_workers, pin_memory=on_cuda)
+    return DataLoader(
+        images,
+        batch_size=None,
+        sampler=shares,
+        num_workers=num_workers,
+        persistent_workers=num_workers > 0,
+        pin_memory=trainer.strategy.root_device.type == "cuda",
+    )

@@ -64,6 +64,8 @@ class ClassifierModule(LightningModule):
         check_choice("setting", setting, get_args(Setting))
         if isinstance(optimizer, str):
             check_choice("optimizer", optimizer, optimisers.NAMED)
+        if isinstance(model, nn.Module):
+            trainers.refuse_compiled_shells(model)
         if not isinstance(model, Classifier | str | Path):
             raise TypeError(f"Expected a Classifier, not a {type(model).__name__}. See `Classifier.wrap`.")
         self.save_hyperparameters(ignore="model")

@@ -57,11 +57,20 @@ def refuse_unsupported(trainer: Trainer, model: Classifier) -> None:
             f"precision={trainer.precision!r} is not supported, because the weights, the teacher and the banks "
             f"must stay in fp32. Use one of {', '.join(PRECISIONS)}."
         )
+    refuse_compiled_shells(model)
     fused = any(isinstance(module, BatchNormAct2d | SyncBatchNormAct) for module in model.modules())
     if fused and getattr(strategy, "_layer_sync", None) is not None:
         raise ValueError(
             "sync_batchnorm=True would drop the activations inside this backbone's BatchNorm layers. Leave it off, "
             "and pass the method `timm.layers.convert_sync_batchnorm(model)` instead."
+        )
+
+
+def refuse_compiled_shells(model: torch.nn.Module) -> None:
+    if any(hasattr(module, "_orig_mod") for module in model.modules()):
+        raise ValueError(
+            "torch.compile(module) renames the weights, so their files would not load. Call `model.compile()` on the "
+            "Classifier instead."
         )
 
 

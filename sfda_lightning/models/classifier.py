@@ -21,6 +21,7 @@ class Classifier(nn.Module):
 
     mean: Tensor
     std: Tensor
+    _compile_options: dict[str, Any] | None = None
 
     def __init__(self, encoder: nn.Module, bottleneck: nn.Module, head: nn.Module, description: Description) -> None:
         super().__init__()
@@ -50,6 +51,16 @@ class Classifier(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         return self.classify(self.features(images))
+
+    def compile(self, **options: Any) -> None:  # type: ignore[override]
+        """`torch.compile` the encoder in place. Copies, such as a method's and its teacher's, are compiled too."""
+        self._compile_options = options
+        self.encoder.compile(**options)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if self._compile_options is not None:  # torch drops the compiled call from a copy
+            self.encoder.compile(**self._compile_options)
 
     def _check(self, images: Tensor) -> None:
         size = self.preprocessing.image_size

@@ -17,6 +17,7 @@ from sfda_lightning import SHOT, Method, Step, Views
 from sfda_lightning.callbacks import Census, NonFiniteError, State
 from sfda_lightning.data import DatasetDataModule
 from sfda_lightning.testing import processes
+from sfda_lightning.testing.operations import WatchStep
 from sfda_lightning.testing.toys import (
     CLASSES,
     AfterStep,
@@ -179,6 +180,37 @@ class MethodSuite:
         checkpoint = torch.load(tmp_path / "run.ckpt", weights_only=True)
         assert checkpoint["global_step"] == 4
         assert all(tensor.isfinite().all() for tensor in checkpoint["state_dict"].values())
+
+    # Speed
+
+    @pytest.mark.parametrize(
+        "options", [{"prior": "uniform"}, {"prior": {"red": 3, "green": 1}, "setting": "open", "optimizer": "relative"}]
+    )
+    def test_a_step_never_waits_and_never_loops_over_images(self, options: dict[str, Any]) -> None:
+        counts = set()
+        for batch_size in (4, 8):
+            watch, method = WatchStep(), self.make(views=FixedViews(), **options)
+            self.fitted(method, toy_data(32, batch_size=batch_size), callbacks=[watch], limit_val_batches=0)
+            assert watch.operations.waits == []
+            counts.add(watch.operations.count)
+        assert len(counts) == 1 and 0 not in counts
+
+    def test_a_compiled_network_runs_and_leaves_checkpoints_unchanged(self, tmp_path: Path) -> None:
+        ran = []
+
+        def backend(graph: torch.fx.GraphModule, inputs: Any) -> Any:
+            return lambda *tensors: (ran.append(torch.is_grad_enabled()), graph(*tensors))[1]
+
+        model = copy.deepcopy(toy_model("vit"))
+        model.compile(backend=backend)
+        torch.compiler.reset()
+        compiled = self.fitted(
+            type(self).method(model, seed=0), toy_data(8), max_epochs=2, callbacks=[ModelCheckpoint(tmp_path, "run")]
+        )
+        plain = self.fitted(self.make("vit"), toy_data(8), max_epochs=2)
+        assert ran.count(True) == 2
+        torch.testing.assert_close(snapshot(compiled), snapshot(plain))
+        torch.testing.assert_close(torch.load(tmp_path / "run.ckpt")["state_dict"], plain.state_dict())
 
     # Schedules
 

@@ -199,3 +199,12 @@ def test_an_argument_given_at_loading_takes_effect(tmp_path):
 def test_the_history_has_accuracy_only_for_epochs_that_were_validated():
     quiet_trainer(max_epochs=3, check_val_every_n_epoch=2).fit(method := SHOT(toy_model()), toy_data())
     assert ["val/accuracy" in epoch for epoch in method.history.epochs] == [False, True, False]
+
+
+def test_a_compiled_shell_is_refused_because_it_renames_the_weights():
+    with pytest.raises(ValueError, match=r"model\.compile\(\)"):
+        SHOT(torch.compile(toy_model()))
+    method = SHOT(toy_model())
+    method.model.encoder = torch.compile(method.model.encoder)
+    with pytest.raises(ValueError, match=r"model\.compile\(\)"):
+        quiet_trainer().fit(method, toy_data())

@@ -1,0 +1,63 @@
+"""The benchmark scripts do the work that they say. Nothing here is timed."""
+
+import importlib
+from pathlib import Path
+
+import pytest
+import torch
+from torch.nn.modules.module import register_module_forward_hook
+
+from sfda_lightning.callbacks import TransportLabels
+from sfda_lightning.testing.operations import Operations
+from sfda_lightning.testing.toys import toy_model
+
+
+@pytest.fixture
+def example(monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[1] / "examples")
+    return importlib.import_module
+
+
+def images_through_the_network(run):
+    """How many went through with gradients, and how many without."""
+    counts, encoder = [0, 0], type(toy_model().encoder)
+
+    def count(module, _, output):
+        if isinstance(module, encoder):
+            counts[not output.requires_grad] += len(output)
+
+    with register_module_forward_hook(count):
+        run()
+    return counts
+
+
+@pytest.mark.parametrize(
+    ("name", "trained", "needed"),
+    [("source", 32, 0), ("shot", 32, 40), ("aad", 32, 20), ("crco", 96, 96 + 40), ("ebpr", 64, 40)],
+)
+def test_the_speed_columns_do_the_same_work(example, tmp_path, write_photos, name, trained, needed):
+    speed, files = example("speed"), sorted(write_photos(tmp_path, 20, labelled=True).rglob("*.png"))
+    job = speed.Job(name, toy_model(), tmp_path, files, 2, 8, 0, torch.device("cpu"), "32-true")
+    work = {column: images_through_the_network(speed.COLUMNS[column](job)) for column in ("ceiling", "fit", "plain")}
+    assert work == {"ceiling": [trained, needed], "fit": [trained, needed], "plain": [trained, needed + 40]}
+
+
+@pytest.mark.filterwarnings("ignore:Office-31")
+def test_the_speed_table(example, tmp_path, write_photos, capsys):
+    write_photos(tmp_path / "webcam", labelled=True)
+    toy_model().save(tmp_path / "model.safetensors")
+    options = f"--root {tmp_path} --model {tmp_path}/model.safetensors --methods shot --epochs 1 --batch-size 8"
+    example("speed").main(options.split())
+    heading, _, row = capsys.readouterr().out.splitlines()[-3:]
+    assert row.startswith("| shot |") and row.count("|") == heading.count("|") == 10
+    assert row.count("%)") == 3
+
+
+def test_no_refresh_holds_more_than_a_row_of_features_for_each_image(example, monkeypatch):
+    scale, images, classes = example("scale"), 20_000, 100  # so 400 clusters, against 256 features
+    monkeypatch.setattr(scale, "TransportLabels", lambda: TransportLabels(sample_size=1000))
+    monkeypatch.setattr("sfda_lightning.functional.scores.SAMPLE_SIZE", 500)
+    for name, part in scale.parts(scale.synthetic_target(images, classes)).items():
+        with Operations() as operations:
+            part()
+        assert 0 < operations.largest <= images * (scale.WIDTH + 1), name
