@@ -1,9 +1,14 @@
 """One cell of a table, described completely and as plain data."""
 
 import hashlib
+import inspect
 import json
 from dataclasses import asdict, dataclass, field
+from functools import cache
 from typing import Any, NamedTuple
+
+import sfda_lightning
+from sfda_lightning.methods.module import ClassifierModule
 
 
 class Cell(NamedTuple):
@@ -48,6 +53,14 @@ class Run:
     def source_key(self) -> str:
         """Names the source model, which every run with the same one shares."""
         return digest(asdict(self) | {"target": None})
+
+
+@cache
+def defaults(method: str) -> dict[str, Any]:
+    """The arguments that a stage may set, up the chain of `**options`, with their defaults."""
+    classes = [cls for cls in getattr(sfda_lightning, method).__mro__ if issubclass(cls, ClassifierModule)]
+    found = {name: it.default for cls in reversed(classes) for name, it in inspect.signature(cls).parameters.items()}
+    return {name: default for name, default in found.items() if name not in ("model", "options", "seed")}
 
 
 def digest(settings: Any) -> str:

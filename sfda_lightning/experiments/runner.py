@@ -20,10 +20,10 @@ from sfda_lightning import Classifier, Views, data
 from sfda_lightning.callbacks import Guide, NonFiniteError
 from sfda_lightning.experiments import records
 from sfda_lightning.experiments.records import Record
-from sfda_lightning.experiments.run import Cell, Run, Stage, digest
+from sfda_lightning.experiments.run import Cell, Run, Stage, defaults, digest
 from sfda_lightning.experiments.tracking import Tracking
 from sfda_lightning.files import atomic
-from sfda_lightning.methods.checkpoints import AtomicCheckpoints
+from sfda_lightning.methods.checkpoints import AtomicCheckpoints, plain
 from sfda_lightning.methods.module import ClassifierModule
 
 POLL_SECONDS = 1.0
@@ -112,12 +112,18 @@ class Runner:
         return self.out / "records" / f"{run.key}.json"
 
     def read(self, run: Run) -> Record | None:
-        """The run's record, if there is one. Raises if it was made from other images than those at hand."""
+        """The run's record, if there is one. Raises if it was made from other images, or under other defaults."""
         path = self.record_path(run)
         if not path.exists():
             return None
         record = records.read(path)
         self._refuse_other_files(path, record["files"], self._at_hand(run, "source") | self._at_hand(run, "target"))
+        present = plain(defaults(run.target.method) | run.target.options | _views(run.target))
+        if changed := {name: was for name, was in record["arguments"].items() if present.get(name, was) != was}:
+            raise ValueError(
+                f"{path} was made when the defaults were {changed}. "
+                "Use another output folder, or delete that file to make it again."
+            )
         return record
 
     def record(self, run: Run, name: str | None = None, wait: bool = True) -> Record:
@@ -204,7 +210,7 @@ class Runner:
         return trainer
 
     def _module(self, run: Run, stage: Stage, model: Classifier) -> ClassifierModule:
-        options = stage.options | {"views": Views(**stage.options.get("views", {})), "seed": run.seed}
+        options = stage.options | _views(stage) | {"seed": run.seed}
         if "guide" in options:
             options["guide"] = Guide(stage.options["guide"], cache=self.out / "guides")
         return getattr(sfda_lightning, stage.method)(model, **options)
@@ -276,3 +282,7 @@ class Runner:
     def _lock(self, key: str, wait: bool) -> FileLock:
         """The system frees it when its process dies."""
         return FileLock(self.out / "unfinished" / f"{key}.lock", blocking=wait)
+
+
+def _views(stage: Stage) -> dict[str, Views]:
+    return {"views": Views(**stage.options.get("views", {}))}

@@ -1,11 +1,9 @@
 """Turning a flat table of settings into a fit, and refusing mistakes before hours are spent."""
 
-import inspect
-from functools import cache
 from typing import Any
 
 import sfda_lightning
-from sfda_lightning.experiments.run import Stage
+from sfda_lightning.experiments.run import Stage, defaults
 from sfda_lightning.methods.module import ClassifierModule
 from sfda_lightning.options import check_choice
 
@@ -27,17 +25,9 @@ def stage(settings: dict[str, Any], data: dict[str, Any]) -> Stage:
         if length is not None and (type(length) is not int or length < 1):
             raise ValueError(f"A length is a whole number of epochs or steps, 1 or more, not {length!r}.")
     for name in options:
-        check_choice(f"An argument of {method}", name, _arguments(methods[method]))
+        check_choice(f"An argument of {method}", name, defaults(method))
     return Stage(method, data, options, epochs, steps)
 
 
 def _is_method(value: Any) -> bool:
     return isinstance(value, type) and issubclass(value, ClassifierModule) and value is not sfda_lightning.Method
-
-
-@cache
-def _arguments(method: type) -> list[str]:
-    """Those that a recipe may set, up the chain of `**options`."""
-    classes = [cls for cls in method.__mro__ if issubclass(cls, ClassifierModule)]
-    names = dict.fromkeys(name for cls in classes for name in inspect.signature(cls).parameters)
-    return [name for name in names if name not in ("model", "options", "seed")]

@@ -165,3 +165,13 @@ def test_open_set_from_an_archive(recipe_file, runner, root, tmp_path, monkeypat
     per_class = results.records[Cell("A→W", "shot", 0)]["per_class"]
     assert list(per_class) == ["back_pack", "bike", "(unknown)"]
     assert Table(recipe, results).lines[0].figures["A→W"].mean == pytest.approx(100 * sum(per_class.values()) / 3)
+
+
+def test_a_record_made_under_other_defaults_is_refused_and_kept(recipe, runner):
+    run = one(recipe, "ebpr-paper")
+    record, path = runner().record(run), runner().record_path(run)
+    record["arguments"] |= {"epsilon": 0.1, "since_removed": 1}
+    path.write_text(records.dumps(record))
+    with pytest.raises(ValueError, match=r"when the defaults were \{'epsilon': 0.1\}"):
+        runner().record(run)
+    assert records.read(path) == record

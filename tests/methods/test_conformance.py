@@ -6,15 +6,19 @@ from sfda_lightning.testing import MethodSuite
 from tests.toy_guide import guided
 
 
-class TestSHOT(MethodSuite):
+class QuickSuite(MethodSuite):
+    start_method = "forkserver"
+
+
+class TestSHOT(QuickSuite):
     method = SHOT
 
 
-class TestAaD(MethodSuite):
+class TestAaD(QuickSuite):
     method = AaD
 
 
-class TestCRCo(MethodSuite):
+class TestCRCo(QuickSuite):
     method = partial(CRCo, queue_size=20)
 
 
@@ -22,21 +26,21 @@ class TestCRCoOnAaD(MethodSuite):
     method = partial(CRCo, baseline="aad")
 
 
-class TestEBPR(MethodSuite):
+class TestEBPR(QuickSuite):
     method = EBPR
 
 
-class TestGuidedSHOT(MethodSuite):
+class TestGuidedSHOT(QuickSuite):
     method = partial(guided, SHOT)
 
 
-class TestGuidedCRCo(MethodSuite):
+class TestGuidedCRCo(QuickSuite):
     method = partial(guided, CRCo)
 
 
-class TestGuidedEBPR(MethodSuite):
+class TestGuidedEBPR(QuickSuite):
     method = partial(guided, EBPR)
 
 
-class TestNRC(MethodSuite):
+class TestNRC(QuickSuite):
     method = NRC
