@@ -30,7 +30,7 @@ from plain_loops import LOOPS
 
 from sfda_lightning import EBPR, SHOT, AaD, Classifier, CRCo, SourceModel
 from sfda_lightning.data import ImageListDataModule, Office31DataModule
-from sfda_lightning.hardware import fast_precision
+from sfda_lightning.hardware import fast_precision, keep_freed_memory
 
 METHODS = {"source": SourceModel, "shot": SHOT, "aad": AaD, "crco": CRCo, "ebpr": EBPR}
 
@@ -76,6 +76,7 @@ class Job:
                 return model.head(model.bottleneck(model.encoder(images[:count])))
 
         def ceiling():
+            keep_freed_memory(True)  # as a fit does
             student.eval()
             with torch.no_grad():
                 for batch in torch.arange(len(self.files)).split(self.batch_size) * passes:
@@ -89,6 +90,7 @@ class Job:
                     with torch.no_grad():
                         forward(teacher, taught * self.batch_size)
                         torch._foreach_lerp_(list(teacher.parameters()), list(student.parameters()), 0.01)
+            keep_freed_memory(False)
 
         return ceiling
 

@@ -30,7 +30,6 @@ from sfda_lightning.recipes import Recipe
 CASES = ("no shift", "whole target", "long tail", "third of classes", "two classes", "60 images", "fifth unknown")
 METHODS = {"shot-uniform": partial(SHOT, prior="uniform"), "shot": SHOT, "aad": AaD, "crco": CRCo, "ebpr": EBPR}
 ROWS = ("adapt", "adapt-unguided", "guide-labels", *METHODS)
-EPOCHS = 10  # for the methods under a plain Trainer, as in the small protocol
 
 
 def choose_files(case, root, task, known, most, draw=0):
@@ -57,16 +56,17 @@ def choose_files(case, root, task, known, most, draw=0):
     return [file for group in groups[:kept] for file in group]
 
 
-def predictions(row, model, data, guide, folder):
+def predictions(row, model, data, guide, epochs, folder):
     """The predictions before and after, and whether the method took the classes to be uneven."""
     quiet = {"enable_progress_bar": False}
     if row.startswith("adapt"):
-        result = adapt(model, data, folder / "out", guide=guide if row == "adapt" else None, trainer_options=quiet)
+        guide = guide if row == "adapt" else None
+        result = adapt(model, data, folder / "out", guide=guide, epochs=epochs, trainer_options=quiet)
         return result.before.predictions, result.after.predictions, result.method.census.uneven
     untrained = row == "guide-labels"
     method = SHOT(model, guide=guide, prior="uniform") if untrained else METHODS[row](model, seed=0)
     quiet |= {"logger": False, "enable_checkpointing": False, "enable_model_summary": False}
-    length = {"max_steps": 1} if untrained else {"max_epochs": EPOCHS}
+    length = {"max_steps": 1} if untrained else {"max_epochs": epochs}
     trainer = L.Trainer(**length, devices=1, precision=fast_precision(), **quiet)
     before = Outputs.join(trainer.predict(method, data))
     trainer.fit(method, data)
@@ -83,7 +83,7 @@ def measure(task, case, draw, row, args, guide):
         listed = Path(folder, "images.txt")
         listed.write_text("\n".join(file.relative_to(args.root).as_posix() for file in files))
         data = ImageListDataModule(args.root, listed, labels_from="column")  # there is none, so no labels
-        *outputs, uneven = predictions(row, model, data, guide, Path(folder))
+        *outputs, uneven = predictions(row, model, data, guide, args.epochs, Path(folder))
     truth = [file.parent.name for file in data.files]
     before, after = (
         sum(model.classes[predicted] == name for predicted, name in zip(each, truth, strict=True)) for each in outputs
@@ -117,12 +117,13 @@ def main(arguments=None):
     add("--cases", nargs="+", default=CASES, choices=CASES)
     add("--rows", nargs="+", default=ROWS, choices=ROWS)
     add("--draws", nargs="+", type=int, default=[0], metavar="N", help="each picks other classes and images")
+    add("--epochs", type=int, default=5, help="for every row (default: 5, which is adapt's)")
     add("--most", type=int, default=800, metavar="N", help="cut the cases from a sample of this size (default: 800)")
     args = parser.parse_args(arguments)
 
     guide, results = Guide(cache=args.out / "guides"), defaultdict(dict)
     for task, case, draw, row in product(args.tasks, args.cases, args.draws, args.rows):
-        name = f"{task} {args.most} {case} {row}" + (f" {draw}" if draw else "")
+        name = f"{task} {case} {row} draw{draw} most{args.most} epochs{args.epochs}"
         path = args.out / "stress" / f"{name}.json".replace(":", "-").replace(" ", "-")
         if args.root and not path.exists():
             result = measure(task, case, draw, row, args, guide)

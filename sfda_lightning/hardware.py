@@ -1,10 +1,13 @@
 """What the machine can do fast."""
 
+import ctypes
+import platform
 from typing import Literal
 
 import torch
 
 TINY = 16  # pixels
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_MMAP_MAX = -1, -3, -4  # from glibc's malloc.h
 
 
 def fast_precision(image_size: int = 224) -> Literal["bf16-mixed", "32-true"]:
@@ -16,3 +19,18 @@ def fast_precision(image_size: int = 224) -> Literal["bf16-mixed", "32-true"]:
     else:
         native = not torch.backends.mps.is_available() and torch.cpu._is_avx512_bf16_supported()
     return "bf16-mixed" if native else "32-true"
+
+
+def keep_freed_memory(keep: bool) -> None:
+    """Have glibc reuse a step's large tensors. By itself it gives them back, and each step faults them in again.
+
+    Turning this off returns the memory, and leaves the limits that glibc settles on when large blocks are freed.
+    """
+    if platform.libc_ver()[0] != "glibc":
+        return
+    libc = ctypes.CDLL(None)
+    libc.mallopt(M_MMAP_THRESHOLD, 2**25)
+    libc.mallopt(M_MMAP_MAX, 0 if keep else 2**16)
+    libc.mallopt(M_TRIM_THRESHOLD, -1 if keep else 2**26)
+    if not keep:
+        libc.malloc_trim(0)

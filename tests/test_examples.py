@@ -132,6 +132,6 @@ def test_the_stress_tail_and_unknown_share(office):
 def test_the_stress_table_shows_gains_and_gaps(tmp_path, capsys):
     result = {"images": 50, "scored": 40, "right_before": 20, "right_after": 30, "uneven": True}
     (tmp_path / "stress").mkdir()
-    (tmp_path / "stress/amazon-webcam-800-long-tail-shot.json").write_text(json.dumps(result))
+    (tmp_path / "stress/amazon-webcam-long-tail-shot-draw0-most800-epochs5.json").write_text(json.dumps(result))
     stress.main(["--out", str(tmp_path), "--rows", "shot", "aad"])
     assert "| amazon → webcam | long tail | 50 | 50.0 | +25.0 | – |" in capsys.readouterr().out

@@ -8,6 +8,7 @@ from sfda_lightning.callbacks.guard import FiniteGuard, NonFiniteError
 from sfda_lightning.callbacks.guide import Guide, GuideUnavailableError
 from sfda_lightning.callbacks.history import History
 from sfda_lightning.callbacks.labels import CentroidLabels, Prototypes, PseudoLabels
+from sfda_lightning.callbacks.memory import MemoryReuse
 from sfda_lightning.callbacks.queue import Queue
 from sfda_lightning.callbacks.scores import LabelFreeScores
 from sfda_lightning.callbacks.state import Reader, State
@@ -29,6 +30,7 @@ __all__ = [
     "History",
     "LabelFreeScores",
     "MemoryBank",
+    "MemoryReuse",
     "NonFiniteError",
     "Prototypes",
     "PseudoLabels",

@@ -41,8 +41,8 @@ class FiniteGuard(State):
         if (step := min(first_bad.values(), default=NEVER)) != NEVER:
             terms = ", ".join(repr(name) for name in first_bad if first_bad[name] == step)
             raise NonFiniteError(f"The loss term {terms} was not finite at step {step}. {ADVICE}")
-        weights = [tensor for tensor in module.state_dict().values() if tensor.is_floating_point()]
-        finite = bool(torch.nn.utils.get_total_norm(weights, torch.inf).isfinite())
+        sums = [tensor.sum() for tensor in module.state_dict().values() if tensor.is_floating_point()]
+        finite = bool(torch.stack(sums).isfinite().all())
         # BatchNorm statistics differ between processes, and one must not stop alone.
         if module.trainer.strategy.reduce_boolean_decision(not finite, all=False):
             raise NonFiniteError(f"The weights were not finite after step {module.global_step - 1}. {ADVICE}")

@@ -14,7 +14,7 @@ from lightning.pytorch.utilities import AttributeDict
 from lightning.pytorch.utilities.parsing import collect_init_args
 from torch import Tensor, nn
 
-from sfda_lightning.callbacks import Evaluation, FiniteGuard, History, State
+from sfda_lightning.callbacks import Evaluation, FiniteGuard, History, MemoryReuse, State
 from sfda_lightning.callbacks.roles import cast
 from sfda_lightning.data import Batch, DomainDataModule
 from sfda_lightning.distributed import gather, make_equal
@@ -80,6 +80,7 @@ class ClassifierModule(LightningModule):
         self.views, self.setting = views or Views(), setting
         self.seed = torch.initial_seed() if seed is None else int(seed)
         self.evaluation, self.guard, self.history = Evaluation(), FiniteGuard(), History()
+        self.memory = MemoryReuse()
         self.states: dict[str, State] = {}
         self._identity = object()
         self._fitted_images: str | None = None
