@@ -11,7 +11,7 @@ import torch
 from sfda_lightning import Method
 from sfda_lightning.callbacks import MemoryBank
 from sfda_lightning.data import ImageFolderDataModule
-from sfda_lightning.functional.losses import diversity
+from sfda_lightning.functional.losses import attraction, diversity, masked_mean
 
 
 class NRC(Method):
@@ -29,13 +29,12 @@ class NRC(Method):
         near = self.bank.neighbours(step.indices, self.neighbours)  # B x n
         further = self.bank.neighbours(near, self.neighbours)  # B x n x n
         mutual = (further == step.indices[:, None, None]).any(2, keepdim=True)
-        targets = torch.where(mutual, 1, self.weak_affinity) * stored[near] + self.weak_affinity * stored[further].sum(
-            2
-        )
-        return {
-            "neighbours": -(weak.probabilities * targets.sum(1)).sum(1).mean(),
-            "diversity": diversity(weak.logits, self.census.expected),
-        }
+        affinities = torch.where(mutual, 1, self.weak_affinity)
+        targets = affinities * stored[near] + self.weak_affinity * stored[further].sum(2)
+        terms = {"neighbours": masked_mean(attraction(weak.probabilities, targets), self.census.known[step.indices])}
+        if self.spreads:
+            terms["diversity"] = diversity(weak.logits, self.census.expected)
+        return terms
 
 
 if __name__ == "__main__":

@@ -1,8 +1,7 @@
 """The baseline of speed.py: each method as a plain loop, in the usual style of research code.
 
 Pillow transforms make each view, the network runs in fp32 and the default layout, banks stay on the CPU, and labels and
-accuracy take a pass each. It borrows the library's losses and labelling, and decodes an image once for all its views,
-so it is if anything faster than such code.
+accuracy take a pass each. It borrows the library's losses and labelling, and decodes an image once for all its views.
 """
 
 import copy
@@ -50,7 +49,10 @@ class Loop:
         model = copy.deepcopy(model).to(device, memory_format=torch.contiguous_format)
         self.network, self.head = nn.Sequential(model.encoder, model.bottleneck), model.head
         self.head.requires_grad_(self.trains_head)
-        self.device, options = device, {"batch_size": batch_size, "num_workers": workers}
+        self.device, options = (
+            device,
+            {"batch_size": batch_size, "num_workers": workers, "pin_memory": device.type == "cuda"},
+        )
         self.train_loader = DataLoader(Photos(files, model, self.views), shuffle=True, drop_last=True, **options)
         self.test_loader = DataLoader(Photos(files, model, ["test"]), **options)
 

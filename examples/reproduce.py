@@ -19,7 +19,6 @@ import torch
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from sfda_lightning.experiments import Runner, Table, Tracking
-from sfda_lightning.hardware import fast_precision
 from sfda_lightning.methods.trainers import PRECISIONS
 from sfda_lightning.recipes import Recipe
 
@@ -46,7 +45,7 @@ def make_parser():
     add("--study", help="an ablation or a sweep from those below, in place of the main table")
 
     add = parser.add_argument_group("hardware").add_argument
-    add("--precision", choices=PRECISIONS, default=fast_precision(), help="each has its own records (%(default)s)")
+    add("--precision", choices=PRECISIONS, help="each has its own records (default: bf16-mixed where it is fast)")
     add("--device", type=device, default={}, help="like cpu, cuda:1 or mps (default: the first GPU, if there is one)")
     add("--workers", type=int, default=0, help="loader processes (default: 0)")
 
@@ -79,7 +78,7 @@ def main(arguments=None):
         recipe = Recipe.load(args.recipe)
         recipe = recipe.study(args.study) if args.study else recipe
         recipe = recipe.changed(**{name: getattr(args, name) for name in CHANGES})
-        runs = recipe.runs(args.tasks, args.methods, args.seeds, args.precision)
+        runs = recipe.runs(args.tasks, args.methods, args.seeds, args.precision, args.device.get("accelerator", "auto"))
     except ValueError as error:
         parser.error(str(error))
 

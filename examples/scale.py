@@ -25,11 +25,11 @@ WIDTH, BATCH, STEPS = 256, 64, 10
 
 
 def synthetic_target(images, classes):
-    """Overlapping clusters, and a head that names about half of their images rightly."""
+    """Overlapping clusters of nine classes in ten, so that the prior has some to drop, and a head that often errs."""
     generator = torch.Generator().manual_seed(0)
     means = torch.randn(classes, WIDTH, generator=generator)
     features = torch.empty(images, WIDTH).normal_(std=5, generator=generator)
-    for rows in features.split(classes):
+    for rows in features.split(classes * 9 // 10):
         rows += means[: len(rows)]
     return Outputs(torch.arange(images), features, features @ (means.T / 40))
 
@@ -37,7 +37,7 @@ def synthetic_target(images, classes):
 def parts(target):
     """Each part's refresh, by name. They read a stand-in for a method, since no network is needed."""
     images, classes = target.logits.shape
-    census, bank, labels = Census(), MemoryBank(), TransportLabels()
+    census, estimate, bank, labels = Census(), Census(), MemoryBank(), TransportLabels()
     method = SimpleNamespace(
         model=SimpleNamespace(classes=range(classes)),
         data=SimpleNamespace(num_images=images),
@@ -45,8 +45,9 @@ def parts(target):
         states={"labels": labels},
         **{"census": census, "prior": "estimate", "setting": "closed", "guided": False, "seed": 0},
     )
-    census.reset(method)
-    readers = {"prior": census, "centroids": CentroidLabels(), "prototypes": Prototypes(), "transport": labels}
+    census.reset(method)  # stays even, so that every class has its centroid and clusters
+    estimate.reset(method)
+    readers = {"prior": estimate, "centroids": CentroidLabels(), "prototypes": Prototypes(), "transport": labels}
     readers |= {"thresholds": EnergyThreshold(), "bank": bank}
     return {name: lambda reader=reader: reader.refresh(target, method) for name, reader in readers.items()} | {
         "scores": lambda: label_free_scores(target.features, target.logits, target.logits),

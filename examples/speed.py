@@ -9,7 +9,8 @@ scored      the same, with the accuracy after each epoch
 scored-32   that in fp32
 plain       plain_loops.py: the same method with the accuracy after each epoch, in the usual research style
 
-Each is warmed up on one batch first. Accuracies mean something only with --model, a trained source model.
+Methods have the papers' uniform prior. Each column is warmed up on one batch first.
+Accuracies mean something only with --model, a trained source model.
 """
 
 import argparse
@@ -161,7 +162,7 @@ def main(arguments=None):
     add("--columns", nargs="+", default=list(COLUMNS), choices=COLUMNS)
     add("--epochs", type=int, default=15)
     add("--batch-size", type=int, default=64)
-    add("--workers", type=int, default=0, help="loader processes, for ours and the plain loop alike")
+    add("--workers", type=int, default=0, help="loader processes, for ours and for the plain loop")
     args = parser.parse_args(arguments)
 
     data = Office31DataModule(args.root, args.domain)

@@ -76,7 +76,7 @@ def predictions(row, model, data, guide, epochs, folder):
 
 def measure(task, case, draw, row, args, guide):
     recipe = Recipe.load("office31-small-open" if case == "fifth unknown" else "office31-small")
-    [run] = recipe.runs([task], ["source"], [0], fast_precision()).values()
+    [run] = recipe.runs([task], ["source"]).values()
     model = Runner(args.root, args.out, trainer_options={"enable_progress_bar": False}).source_model(run)
     files = choose_files(case, args.root, task, model.classes, args.most, draw)
     with tempfile.TemporaryDirectory() as folder:

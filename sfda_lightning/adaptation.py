@@ -86,6 +86,7 @@ def adapt(
     source = _classifier(model)
     module = method(source, **{"guide": guide, "optimizer": "relative", "seed": 0} | options)
     data = _datamodule(images, source)
+    data.prepare_data()  # the images are counted before a Trainer would fetch them
 
     out.mkdir(parents=True, exist_ok=True)
     workshop, guard = out / ".unfinished", CollapseGuard()
@@ -189,7 +190,7 @@ def _publish(workshop: Path, out: Path) -> None:
 
 
 def _trainer(model: Classifier, options: dict[str, Any], callbacks: list[L.Callback]) -> L.Trainer:
-    precision = fast_precision(model.preprocessing.image_size)
+    precision = fast_precision(model.preprocessing.image_size, options.get("accelerator", "auto"))
     defaults = {"devices": 1, "precision": precision, "enable_model_summary": False, "num_sanity_val_steps": 0}
     options = defaults | options | {"callbacks": [*callbacks, *options.get("callbacks", [])]}
     options.setdefault("plugins", [AtomicCheckpoints()])

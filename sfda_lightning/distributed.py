@@ -1,6 +1,6 @@
-"""The two things that processes do together: gather a batch, and agree on state.
+"""What processes do together: gather, and agree on state.
 
-Both go by the Trainer, and not by whether a process group exists: one outlives the fit that made it.
+These go by the Trainer, and not by whether a process group exists: one outlives the fit that made it.
 """
 
 from collections.abc import Iterable
@@ -34,8 +34,16 @@ def gather(share: Tensor, trainer: Trainer) -> Tensor:
     return share if trainer.world_size == 1 else _Gather.apply(share)
 
 
+def gather_objects(value: Any, trainer: Trainer) -> list[Any]:
+    """Every process's value, in rank order."""
+    values = [value] * trainer.world_size
+    if trainer.world_size > 1:
+        dist.all_gather_object(values, value)
+    return values
+
+
 def make_equal(tensors: Iterable[Tensor], trainer: Trainer) -> None:
     """Overwrite `tensors` with the first process's."""
-    if trainer.world_size > 1:
+    if trainer.world_size > 1 and (listed := list(tensors)):
         # One message for a network's hundreds of buffers, as DDP sends its own.
-        dist._broadcast_coalesced(dist.group.WORLD, list(tensors), BUCKET_BYTES)  # type: ignore[arg-type]
+        dist._broadcast_coalesced(dist.group.WORLD, listed, BUCKET_BYTES)  # type: ignore[arg-type]

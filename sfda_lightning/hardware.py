@@ -10,14 +10,14 @@ TINY = 16  # pixels
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_MMAP_MAX = -1, -3, -4  # from glibc's malloc.h
 
 
-def fast_precision(image_size: int = 224) -> Literal["bf16-mixed", "32-true"]:
-    """bf16 where the device that Lightning picks computes in it. Emulated bf16 is slower than fp32."""
+def fast_precision(image_size: int = 224, accelerator: str = "auto") -> Literal["bf16-mixed", "32-true"]:
+    """bf16 where the Trainer's `accelerator` computes in it. Emulated bf16 is slower than fp32."""
     if image_size <= TINY:  # on the CPU, a strided bf16 convolution of a 1 x 1 map leaves its gradient uninitialised
         return "32-true"
-    if torch.cuda.is_available():
-        native = torch.cuda.is_bf16_supported(including_emulation=False)
+    if accelerator == "cpu" or not (torch.cuda.is_available() or torch.backends.mps.is_available()):
+        native = torch.cpu._is_avx512_bf16_supported()
     else:
-        native = not torch.backends.mps.is_available() and torch.cpu._is_avx512_bf16_supported()
+        native = torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)
     return "bf16-mixed" if native else "32-true"
 
 

@@ -12,6 +12,7 @@ from sfda_lightning.callbacks.memory import MemoryReuse
 from sfda_lightning.callbacks.queue import Queue
 from sfda_lightning.callbacks.scores import LabelFreeScores
 from sfda_lightning.callbacks.state import Reader, State
+from sfda_lightning.callbacks.statistics import FixedStatistics
 from sfda_lightning.callbacks.target_pass import TargetPass
 from sfda_lightning.callbacks.teacher import EMATeacher
 from sfda_lightning.callbacks.threshold import EnergyThreshold
@@ -25,6 +26,7 @@ __all__ = [
     "EnergyThreshold",
     "Evaluation",
     "FiniteGuard",
+    "FixedStatistics",
     "Guide",
     "GuideUnavailableError",
     "History",

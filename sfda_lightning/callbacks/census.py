@@ -4,8 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
 import torch
-from lightning import Trainer
-from torch import Tensor, nn
+from torch import Tensor
 
 from sfda_lightning.callbacks.guide import centroid_space
 from sfda_lightning.callbacks.state import Reader
@@ -41,7 +40,7 @@ class Census(Reader):
     """Holds `prior`, each class's share of the target, and `known`, whether each image is of any class at all.
 
     The shares are equal, stated, or estimated once from the source model. Where stated or estimated shares are not
-    equal the target is `uneven`, and BatchNorm keeps the source's statistics, since a batch's carry its class mix.
+    equal the target is `uneven`.
     A partial set otherwise keeps the classes that are predicted more than `min_count` times, at each refresh.
     In an open set the images of high entropy are unknown.
     """
@@ -51,7 +50,6 @@ class Census(Reader):
     prior: Tensor
     known: Tensor
     uneven = False
-    fixed_statistics = False
 
     def __init__(self, min_count: int = 10) -> None:
         super().__init__()
@@ -73,8 +71,10 @@ class Census(Reader):
         self.known = torch.ones(method.data.num_images, dtype=torch.bool)
 
     def is_due(self, method: "Method") -> bool:
+        if method.setting != "open" and method.prior != "uniform":
+            return self.refreshed_at is None
         if method.setting == "closed":
-            return method.prior != "uniform" and self.refreshed_at is None
+            return False
         labels = method.states.get("labels")
         return super().is_due(method) or (isinstance(labels, Reader) and labels.is_due(method))
 
@@ -113,19 +113,6 @@ class Census(Reader):
             )
         shares = target.probabilities.mean(0) * (counts > self.min_count)
         return shares / shares.sum()
-
-    def on_train_batch_start(self, trainer: Trainer, method: Any, batch: Any, batch_idx: int) -> None:
-        self.fixed_statistics = False
-        if self.uneven:
-            teacher = [method.states["teacher"].model] if "teacher" in method.states else []
-            for layer in nn.ModuleList([method.model, *teacher]).modules():
-                if isinstance(layer, nn.modules.batchnorm._BatchNorm):
-                    layer.training, self.fixed_statistics = False, True
-
-    def on_before_optimizer_step(self, trainer: Trainer, method: Any, optimizer: torch.optim.Optimizer) -> None:
-        if self.fixed_statistics:  # nothing then undoes a change of scale, and the usual rates overshoot
-            for group in optimizer.param_groups:  # the schedule sets the next step's afresh
-                group["lr"] /= 10 if isinstance(optimizer, torch.optim.SGD) else 3
 
     def summary(self) -> dict[str, Tensor]:
         if self.refreshed_at is None:

@@ -13,6 +13,7 @@ class MemoryReuse(State):
 
     role = "memory"
     order = -9
+    stateless = True
 
     def __init__(self, enabled: bool = True) -> None:
         self.enabled = enabled

@@ -21,6 +21,7 @@ class State(Callback):
     role: str
     order = 10
     reads_target = False
+    stateless = False  # a checkpoint resumes with or without such a one
 
     @property
     def state_key(self) -> str:

@@ -33,10 +33,15 @@ class TargetPass(State):
     def teardown(self, trainer: Trainer, method: Any, stage: str) -> None:
         self._loader = None
 
+    def on_exception(self, trainer: Trainer, method: Any, exception: BaseException) -> None:
+        self._loader = None
+
     def outputs(self, method: "Method") -> Outputs:
         """Every target image's outputs under the present weights. All processes must call this together."""
         if self._outputs is None:
-            self._outputs = _finite(self._run(method), method)
+            self._outputs = self._run(method)
+        if not self._outputs.logits.isfinite().all():
+            raise NonFiniteError(f"The model's logits were not finite after {method.global_step} steps. {ADVICE}")
         return self._outputs
 
     @torch.no_grad()
@@ -61,7 +66,7 @@ class TargetPass(State):
             and data.validates_on_training_images
             and len(validated.indices) == data.num_images
         ):
-            self._outputs = _finite(validated, method)
+            self._outputs = validated
 
     @torch.no_grad()
     def on_train_batch_start(self, trainer: Trainer, method: Any, batch: Any, batch_idx: int) -> None:
@@ -72,9 +77,3 @@ class TargetPass(State):
             reader.refreshed_at = method.global_step
             make_equal(reader.tensors().values(), trainer)  # sums on a GPU depend on the order of its threads
         self._outputs = None
-
-
-def _finite(outputs: Outputs, method: "Method") -> Outputs:
-    if not outputs.logits.isfinite().all():
-        raise NonFiniteError(f"The model's logits were not finite after {method.global_step} steps. {ADVICE}")
-    return outputs

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from sfda_lightning.data.batch import UNLABELLED, Batch
-from sfda_lightning.data.cache import ImageCache, Reader
+from sfda_lightning.data.cache import Decoder, ImageCache
 from sfda_lightning.data.decoding import read_image
 from sfda_lightning.data.loaders import TrainingLoader, ordered_loader
 from sfda_lightning.data.names import examples, match_names
@@ -88,7 +88,7 @@ class DomainDataModule(LightningDataModule):
             raise ValueError(f"holdout={holdout} must be a share of the images, from 0 up to but not including 1.")
         if batch_size < 1 or num_workers < 0 or cache_gb < 0:
             raise ValueError(f"{batch_size=} must be 1 or more, and {num_workers=} and {cache_gb=} 0 or more.")
-        self.chosen_classes = class_names(classes)
+        self.chosen_classes = checked_classes(classes)
         self.holdout, self.batch_size, self.num_workers, self.cache_gb = holdout, batch_size, num_workers, cache_gb
         self._listed: Domain | None = None
         self._labels = np.empty(0, np.int64)
@@ -99,7 +99,7 @@ class DomainDataModule(LightningDataModule):
         """Every image, in an order that does not depend on labels. Raises if some are missing."""
         raise NotImplementedError
 
-    def reader(self) -> tuple[Reader, int]:
+    def reader(self) -> tuple[Decoder, int]:
         """A picklable function from an entry's source to its pixels, and how many threads may call it at once."""
         return read_image, min(os.cpu_count() or 1, MAX_THREADS)
 
@@ -273,7 +273,7 @@ class DomainDataModule(LightningDataModule):
         return np.array([numbers.get(entry.label, len(classes)) for entry in entries], np.int64)
 
 
-def class_names(classes: Sequence[str] | None) -> list[str] | None:
+def checked_classes(classes: Sequence[str] | None) -> list[str] | None:
     """A checked copy of a `classes` argument."""
     if classes is None:
         return None

@@ -16,9 +16,10 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from sfda_lightning.data.decoding import UnreadableImageError
+from sfda_lightning.distributed import gather_objects
 from sfda_lightning.models.preprocessing import Preprocessing
 
-Reader = Callable[[Any, Preprocessing], Tensor]
+Decoder = Callable[[Any, Preprocessing], Tensor]
 
 
 class ImageCache:
@@ -28,7 +29,7 @@ class ImageCache:
     The system keeps as much of it in memory as fits. It is not memory-mapped, so a full disk is an error we can catch.
     """
 
-    def __init__(self, sources: Sequence[Any], read: Reader, preprocessing: Preprocessing, budget: float) -> None:
+    def __init__(self, sources: Sequence[Any], read: Decoder, preprocessing: Preprocessing, budget: float) -> None:
         self.sources, self.read, self.preprocessing, self.budget = sources, read, preprocessing, budget
         self.row_bytes = 3 * preprocessing.resize**2
         self.checked = np.zeros(len(sources), bool)
@@ -52,7 +53,7 @@ class ImageCache:
         if not len(rows):
             return
         machine = (socket.gethostname(), trainer.node_rank)
-        neighbours = [rank for rank, other in enumerate(_gather(machine, trainer)) if other == machine]
+        neighbours = [rank for rank, other in enumerate(gather_objects(machine, trainer)) if other == machine]
         if self._descriptor < 0 and self.budget and os.name == "posix":
             self._open(trainer, owner=neighbours[0])
 
@@ -66,7 +67,7 @@ class ImageCache:
         finally:
             pool.shutdown(cancel_futures=True)  # so that Ctrl-C does not wait for the rest
 
-        reports = _gather((problems, share[self.stored[share]]), trainer)
+        reports = gather_objects((problems, share[self.stored[share]]), trainer)
         if problems := sorted({problem for found, _ in reports for problem in found}):
             raise UnreadableImageError(
                 f"{len(problems)} image(s) cannot be read. Replace or remove them:\n  " + "\n  ".join(problems)
@@ -78,7 +79,7 @@ class ImageCache:
     def _open(self, trainer: Trainer, owner: int) -> None:
         with tempfile.NamedTemporaryFile(prefix="sfda-lightning-") as file:
             room = min(self.budget, shutil.disk_usage(file.name).free / 2)
-            name, self._capacity = _gather((file.name, int(room // self.row_bytes)), trainer)[owner]
+            name, self._capacity = gather_objects((file.name, int(room // self.row_bytes)), trainer)[owner]
             self._descriptor = os.open(name, os.O_RDWR)
             trainer.strategy.barrier()
 
@@ -111,10 +112,3 @@ class ImageCache:
     def __del__(self, close: Callable[[int], None] = os.close) -> None:  # `os` may be gone when Python exits
         if self._descriptor >= 0:
             close(self._descriptor)
-
-
-def _gather(value: Any, trainer: Trainer) -> list[Any]:
-    values = [value] * trainer.world_size
-    if trainer.world_size > 1:
-        torch.distributed.all_gather_object(values, value)
-    return values

@@ -15,9 +15,9 @@ from torch import Tensor
 from torch.utils.data import ConcatDataset, DataLoader, Dataset, IterableDataset, Subset
 from tqdm.auto import tqdm
 
-from sfda_lightning.data.base import CACHE_GB, DomainDataModule, Entry, class_names
+from sfda_lightning.data.base import CACHE_GB, DomainDataModule, Entry, checked_classes
 from sfda_lightning.data.batch import UNLABELLED
-from sfda_lightning.data.cache import Reader
+from sfda_lightning.data.cache import Decoder
 from sfda_lightning.data.decoding import resized, upright_rgb
 from sfda_lightning.models.preprocessing import Preprocessing
 
@@ -50,14 +50,14 @@ class DatasetDataModule(DomainDataModule):
             raise TypeError("Methods keep state for each image, so the dataset needs __len__ and __getitem__.")
         super().__init__(None, holdout, 64 if batch_size is None else batch_size, num_workers or 0, cache_gb)
         self.dataset: Any = dataset
-        self.label_names = class_names(_own_classes(dataset) if classes is None else classes)
+        self.label_names = checked_classes(_own_classes(dataset) if classes is None else classes)
 
     @property
     def classes(self) -> list[str]:
         """The names of the classes here. Empty if the labels are positions in the model's classes."""
         return list(self.label_names or super().classes)
 
-    def reader(self) -> tuple[Reader, int]:
+    def reader(self) -> tuple[Decoder, int]:
         return partial(_read, self.dataset), 1
 
     def list_images(self) -> list[Entry]:
@@ -104,7 +104,7 @@ def _own_classes(dataset: Any) -> list[str] | None:
         if any(other != first for other in others):
             raise ValueError("The parts of the ConcatDataset number their classes differently. Give them one order.")
         return first
-    return class_names(getattr(dataset, "classes", None))
+    return checked_classes(getattr(dataset, "classes", None))
 
 
 @contextmanager

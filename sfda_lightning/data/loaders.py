@@ -62,12 +62,16 @@ class TrainingLoader:
             yield from order[: np.prod(shape)].reshape(shape)[skip:, trainer.global_rank].tolist()
             skip = 0
 
+    def close(self) -> None:
+        """End the workers. The Trainer keeps its loader long after a fit."""
+        self._stream = None
+
     # The position comes from the Trainer, so there is nothing to store; these tell Lightning that the loader resumes.
     def state_dict(self) -> dict[str, Any]:
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._stream = None
+        self.close()
 
 
 class _OrderedShares(DistributedSampler):

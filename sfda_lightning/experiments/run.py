@@ -1,4 +1,4 @@
-"""One cell of a table, described completely and as plain data."""
+"""One cell of a table, described as plain data, and the defaults that complete it."""
 
 import hashlib
 import inspect

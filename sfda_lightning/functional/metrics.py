@@ -1,4 +1,4 @@
-"""Accuracies. This is the only place that the target's labels reach."""
+"""Accuracies. The target's labels reach only these, and the report."""
 
 import torch
 from torch import Tensor

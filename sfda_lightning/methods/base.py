@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sfda_lightning.callbacks import Census, EMATeacher, Guide, TargetPass
+from sfda_lightning.callbacks import Census, EMATeacher, FixedStatistics, Guide, TargetPass
 from sfda_lightning.callbacks.census import Prior, stated_weights
 from sfda_lightning.data import Batch
 from sfda_lightning.distributed import gather
@@ -42,7 +42,7 @@ class Method(ClassifierModule):
         super().__init__(model, **options)
         self.model.head.requires_grad_(train_head)
         stated_weights(prior, self.model.classes)  # refuses a wrong name now
-        self.prior, self.target_pass, self.census = prior, TargetPass(), Census()
+        self.prior, self.target_pass, self.census, self.statistics = prior, TargetPass(), Census(), FixedStatistics()
         if guide is not None:
             self.guide = Guide(guide) if isinstance(guide, str) else guide
 

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from sfda_lightning.callbacks import Evaluation, FiniteGuard, History, MemoryReuse, State
 from sfda_lightning.callbacks.roles import cast
 from sfda_lightning.data import Batch, DomainDataModule
+from sfda_lightning.data.loaders import TrainingLoader
 from sfda_lightning.distributed import gather, make_equal
 from sfda_lightning.methods import checkpoints, optimisers, trainers
 from sfda_lightning.models import Classifier
@@ -139,14 +140,16 @@ class ClassifierModule(LightningModule):
 
     def on_train_end(self) -> None:
         make_equal(self.model.buffers(), self.trainer)
+        if isinstance(loader := self.trainer.train_dataloader, TrainingLoader):
+            loader.close()
 
     def on_fit_end(self) -> None:
         self.eval()
 
     def configure_optimizers(self) -> Any:
         self.total_steps = max(1, int(self.trainer.estimated_stepping_batches))
-        # A fused step that the loss scaler skips leaves SGD's momentum uninitialised.
-        fused = self.trainer.precision != "16-mixed"
+        # A fused step that the loss scaler skips leaves SGD's momentum uninitialised, and Lightning won't clip for one.
+        fused = self.trainer.precision != "16-mixed" and not self.trainer.gradient_clip_val
         settings = (self.optimizer, self.lr, self.weight_decay, self.backbone_factor, fused)
         optimizer = optimisers.build_optimizer(self, self.model.encoder, *settings)
         schedule = torch.optim.lr_scheduler.LambdaLR(
@@ -231,7 +234,7 @@ class ClassifierModule(LightningModule):
             "classifier": self.model.describe(),
             "arguments": self._arguments,
             "images": self._fitted_images,
-            "roles": sorted(state.role for state in vars(self).values() if isinstance(state, State)),
+            "roles": sorted(it.role for it in vars(self).values() if isinstance(it, State) and not it.stateless),
             "seed": self.seed,
         }
 

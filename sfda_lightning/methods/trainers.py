@@ -78,6 +78,7 @@ def freeze_unused(model: Classifier) -> None:
     """Freeze the parameters that no logit depends on, such as a mask token, for which DDP would wait."""
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     size = model.preprocessing.image_size
-    logits = model.eval()(trained[0].new_zeros(2, 3, size, size))
+    with torch.compiler.set_stance("force_eager"):  # one probe is not worth a compilation
+        logits = model.eval()(trained[0].new_zeros(2, 3, size, size))
     for parameter, gradient in zip(trained, torch.autograd.grad(logits.sum(), trained, allow_unused=True), strict=True):
         parameter.requires_grad_(gradient is not None)

@@ -5,12 +5,13 @@ import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, get_args
 
 from sfda_lightning import data
 from sfda_lightning.data.benchmarks.base import BenchmarkDataModule
 from sfda_lightning.experiments.run import Cell, Run
 from sfda_lightning.hardware import fast_precision
+from sfda_lightning.methods.module import Setting as ClassSetting
 from sfda_lightning.methods.trainers import PRECISIONS
 from sfda_lightning.options import check_choice
 from sfda_lightning.recipes import layers
@@ -94,12 +95,13 @@ class Recipe:
         rows: Sequence[str] | None = None,
         seeds: Sequence[int] = (0,),
         precision: str | None = None,
+        accelerator: str = "auto",
     ) -> dict[Cell, Run]:
-        """The run of each task, row and seed. By default: all tasks, the table's rows and `fast_precision()`.
+        """The run of each task, row and seed. By default: all tasks, the table's rows and the fast precision.
 
         A task is named like "amazon:webcam" or "A:W". A target alone, "webcam", names all tasks that end there.
         """
-        precision = precision or fast_precision()
+        precision = precision or fast_precision(values(self._table("model")).get("image_size", 224), accelerator)
         check_choice("precision", precision, PRECISIONS)
         known = self.tasks
         chosen = list(known) if tasks is None else [task for name in tasks for task in self._named(name, known)]
@@ -226,7 +228,7 @@ class Recipe:
 
     def _run(self, task: Task, row: str, seed: int, precision: str) -> Run:
         shared, setting = values(self._table("data")), self._last("setting", "closed")
-        check_choice("setting", setting, ("closed", "partial", "open"))
+        check_choice("setting", setting, get_args(ClassSetting))
         source_data = shared | {"domain": list(task.sources) if task.sources[1:] else task.sources[0]}
         target_data = shared | {"domain": task.target}
         options = values(self._row(row))

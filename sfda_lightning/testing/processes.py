@@ -17,7 +17,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from sfda_lightning import Classifier, Method, Outputs
 from sfda_lightning.callbacks import State
 from sfda_lightning.data import Batch
-from sfda_lightning.distributed import gather
+from sfda_lightning.distributed import gather, make_equal
 from sfda_lightning.testing.toys import AfterStep, FixedViews, MakeMethod, differing, quiet_trainer, snapshot, toy_data
 
 PATIENCE = 300  # seconds after which a process is taken to hang
@@ -113,6 +113,7 @@ def fit_on_two_ranks(make: MakeMethod, resnet: Classifier, vit: Classifier, fold
     quiet_trainer(max_epochs=2, **ddp).fit(resumed, toy_data(), ckpt_path=folder / "epoch=0.ckpt")
     results |= {"largest_share": max(evaluated), "resume_differs": differing(snapshot(method), snapshot(resumed))}
 
+    make_equal([], method.trainer)  # as for a reader that holds no tensor
     starved = [StarveSecondRank(), AfterStep(assert_ranks_agree)]
     quiet_trainer(max_epochs=1, callbacks=starved, **ddp).fit(make(resnet), toy_data())
     if dist.get_rank() == 0:  # the process group is still there

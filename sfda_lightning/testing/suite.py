@@ -11,7 +11,6 @@ import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.plugins import MixedPrecision
-from lightning.pytorch.strategies import DDPStrategy
 from torch.utils.data import DataLoader, TensorDataset
 
 from sfda_lightning import SHOT, Method, Step, Views
@@ -39,7 +38,6 @@ class MethodSuite:
     """Set `method` to your class, or to a `functools.partial` of it. Other processes must be able to import it."""
 
     method: MakeMethod
-    start_method: Any = "spawn"  # "forkserver" pickles the same things, and starts sooner
 
     def make(self, kind: Any = "resnet", **options: Any) -> Method:
         return type(self).method(toy_model(kind), **{"seed": 0} | options)
@@ -298,7 +296,7 @@ class MethodSuite:
 
     def test_ddp_spawn(self) -> None:
         agree = AfterStep(processes.assert_ranks_agree)
-        options = {"strategy": DDPStrategy(start_method=self.start_method), "devices": 2, "callbacks": [agree]}
+        options = {"strategy": "ddp_spawn", "devices": 2, "callbacks": [agree]}
         spawned = self.fitted(self.make("vit", views=FixedViews()), max_epochs=2, **options)
         alone = self.fitted(self.make("vit", views=FixedViews()), max_epochs=2)
         assert differing(spawned.model.state_dict(), toy_model("vit").state_dict())

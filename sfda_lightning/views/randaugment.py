@@ -20,14 +20,15 @@ def moves_pixels(warp: Operation) -> Operation:
     """Run a nearest-neighbour warp once, on the pixels' own numbers, and from then on only look pixels up."""
 
     @lru_cache(maxsize=16)
-    def lookup(side: int, level: float) -> tuple[Tensor, Tensor]:
+    def lookup(side: int, level: float, device: torch.device) -> tuple[Tensor, Tensor]:
         numbers = torch.arange(1, side * side + 1, dtype=torch.float32).view(1, side, side)
         sources = warp(numbers, level).long().view(-1, 1)
-        return ((sources - 1).clamp(min=0) * 3 + torch.arange(3)).flatten(), (sources > 0).expand(-1, 3).flatten()
+        positions, inside = (sources - 1).clamp(min=0) * 3 + torch.arange(3), (sources > 0).expand(-1, 3)
+        return send(positions.flatten(), device), send(inside.flatten(), device)
 
     def operation(images: Tensor, level: float) -> Tensor:
         count, channels, side, _ = images.shape
-        sources, inside = (send(values, images.device) for values in lookup(side, level))
+        sources, inside = lookup(side, level, images.device)
         moved = images.permute(0, 2, 3, 1).flatten(1).gather(1, sources.expand(count, -1)).mul_(inside)
         return moved.view(count, side, side, channels).permute(0, 3, 1, 2)
 

@@ -10,7 +10,7 @@ def send(values: Tensor, device: torch.device) -> Tensor:
     """Queue a copy of a host tensor to `device`."""
     if device.type == "cuda":
         values = values.pin_memory()  # a copy from pageable memory may wait for the stream
-    return values.to(device, non_blocking=True)
+    return values.to(device, non_blocking=device.type != "mps")  # there it can race with the host's next write
 
 
 def apply_drawn(changes: Sequence[Callable[[Tensor], Tensor]], drawn: Tensor, images: Tensor) -> Tensor:

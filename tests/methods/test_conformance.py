@@ -6,19 +6,15 @@ from sfda_lightning.testing import MethodSuite
 from tests.toy_guide import guided
 
 
-class QuickSuite(MethodSuite):
-    start_method = "forkserver"
-
-
-class TestSHOT(QuickSuite):
+class TestSHOT(MethodSuite):
     method = SHOT
 
 
-class TestAaD(QuickSuite):
+class TestAaD(MethodSuite):
     method = AaD
 
 
-class TestCRCo(QuickSuite):
+class TestCRCo(MethodSuite):
     method = partial(CRCo, queue_size=20)
 
 
@@ -26,21 +22,21 @@ class TestCRCoOnAaD(MethodSuite):
     method = partial(CRCo, baseline="aad")
 
 
-class TestEBPR(QuickSuite):
+class TestEBPR(MethodSuite):
     method = EBPR
 
 
-class TestGuidedSHOT(QuickSuite):
+class TestGuidedSHOT(MethodSuite):
     method = partial(guided, SHOT)
 
 
-class TestGuidedCRCo(QuickSuite):
+class TestGuidedCRCo(MethodSuite):
     method = partial(guided, CRCo)
 
 
-class TestGuidedEBPR(QuickSuite):
+class TestGuidedEBPR(MethodSuite):
     method = partial(guided, EBPR)
 
 
-class TestNRC(QuickSuite):
+class TestNRC(MethodSuite):
     method = NRC

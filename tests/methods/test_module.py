@@ -1,3 +1,5 @@
+import multiprocessing
+
 import numpy as np
 import pytest
 import timm
@@ -208,3 +210,26 @@ def test_a_compiled_shell_is_refused_because_it_renames_the_weights():
     method.model.encoder = torch.compile(method.model.encoder)
     with pytest.raises(ValueError, match=r"model\.compile\(\)"):
         quiet_trainer().fit(method, toy_data())
+
+
+def test_clipping_works_in_bf16():
+    method = SHOT(toy_model("vit"), seed=0, weight_decay=0.0)
+    quiet_trainer(max_steps=1, precision="bf16-mixed", gradient_clip_val=1e-3).fit(method, toy_data())
+    momenta = [state["momentum_buffer"] for state in method.trainer.optimizers[0].state.values()]
+    assert torch.nn.utils.get_total_norm(momenta) == pytest.approx(1e-3, rel=1e-2)
+
+
+def test_workers_start_once_and_end_with_the_fit():
+    workers, before = set(), set(multiprocessing.active_children())
+    watch = AfterStep(lambda _: workers.update(set(multiprocessing.active_children()) - before))
+    trainer = quiet_trainer(max_epochs=3, limit_val_batches=0, callbacks=[watch])
+    trainer.fit(SHOT(toy_model()), toy_data(num_workers=1))
+    assert len(workers) == 2  # for training, and for the passes
+    assert not any(worker.is_alive() for worker in workers)
+
+
+def test_an_estimated_partial_set_takes_one_pass():
+    method, passed = SHOT(toy_model(), label_weight=0, setting="partial"), []
+    method.model.encoder.register_forward_hook(lambda net, _, out: passed.append(0 if net.training else len(out)))
+    quiet_trainer(max_epochs=3, limit_val_batches=0).fit(method, toy_data())
+    assert sum(passed) == 25

@@ -127,14 +127,14 @@ def test_the_host_never_waits_and_never_loops_over_images(name):
             return result
 
     counts = []
-    for count in (400, 800):  # enough images to draw every operation
+    for count in (400, 400, 800):  # enough images to draw every operation. The first call builds the warps' tables
         images = noise(count, 10).to("meta")
         with DeviceCalls() as calls:
             view = getattr(Views(cutout=3), name)(images, 8)
         assert view.is_meta
         assert view.shape == (count, 3, 8, 8)
         counts.append(calls.count)
-    assert 0 < counts[0] == counts[1]
+    assert 0 < counts[1] == counts[2]
 
 
 @pytest.mark.parametrize(
