@@ -7,7 +7,6 @@ from torch import nn
 from torch.optim import SGD, Optimizer
 
 from sfda_lightning.callbacks.state import State
-from sfda_lightning.models.layers import batch_norms
 
 SGD_SLOWDOWN, OTHER_SLOWDOWN = 10, 3
 
@@ -27,8 +26,9 @@ class FixedStatistics(State):
         self._fixed = False
         if method.census.uneven:
             teacher = [method.states["teacher"].model] if "teacher" in method.states else []
-            for layer in batch_norms(nn.ModuleList([method.model, *teacher])):
-                layer.training, self._fixed = False, True
+            for layer in nn.ModuleList([method.model, *teacher]).modules():
+                if isinstance(layer, nn.modules.batchnorm._BatchNorm):
+                    layer.training, self._fixed = False, True
 
     def on_before_optimizer_step(self, trainer: Trainer, method: Any, optimizer: Optimizer) -> None:
         if self._fixed:

@@ -12,7 +12,6 @@ from sfda_lightning.data import Batch
 from sfda_lightning.distributed import gather
 from sfda_lightning.methods.module import ClassifierModule
 from sfda_lightning.models import Classifier
-from sfda_lightning.models.layers import running_statistics_kept
 from sfda_lightning.outputs import Outputs, Step
 
 
@@ -25,8 +24,6 @@ class Method(ClassifierModule):
             that are present, or a mapping from their names to their shares.
         guide: A frozen encoder, or its timm name, in whose features pseudo-labels are found.
         train_head: Whether the head is trained too.
-        joint_views: Whether a step's views share one batch, and so BatchNorm's statistics. Otherwise the first view
-            has a batch of its own, and alone moves the running statistics.
         options: See `ClassifierModule`.
     """
 
@@ -40,12 +37,10 @@ class Method(ClassifierModule):
         prior: Prior = "estimate",
         guide: Guide | str | None = None,
         train_head: bool = False,
-        joint_views: bool = True,
         **options: Any,
     ) -> None:
         super().__init__(model, **options)
         self.model.head.requires_grad_(train_head)
-        self.joint_views = joint_views
         stated_weights(prior, self.model.classes)  # refuses a wrong name now
         self.prior, self.target_pass, self.census, self.statistics = prior, TargetPass(), Census(), FixedStatistics()
         if guide is not None:
@@ -87,13 +82,6 @@ class Method(ClassifierModule):
                 for state in self.states.values():
                     state.after_loss(step)
         return terms
-
-    def encode(self, model: Classifier, views: list[Tensor]) -> Tensor:
-        if self.joint_views or len(views) == 1:
-            return super().encode(model, views)
-        first = super().encode(model, views[:1])
-        with running_statistics_kept(model):
-            return torch.cat([first, super().encode(model, views[1:])])
 
     @torch.no_grad()
     def _teach(self, views: dict[str, Tensor], indices: Tensor) -> dict[str, Outputs]:

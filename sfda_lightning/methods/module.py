@@ -195,13 +195,9 @@ class ClassifierModule(LightningModule):
         with self.in_fp32():
             return getattr(self.views, name.rstrip("0123456789"))(images, self.model.preprocessing.image_size)
 
-    def encode(self, model: Classifier, views: list[Tensor]) -> Tensor:
-        """The features of all the views, as one batch."""
-        return model.features(torch.cat(views) if views[1:] else views[0])
-
     def gathered(self, model: Classifier, views: dict[str, Tensor], indices: Tensor) -> dict[str, Outputs]:
-        """Run the views through `model`, and gather each one's outputs to match the global `indices`."""
-        features = self.encode(model, list(views.values()))
+        """Run the views through `model` as one batch, and gather each one's outputs to match the global `indices`."""
+        features = model.features(torch.cat(list(views.values())) if len(views) > 1 else next(iter(views.values())))
         columns = (features, model.classify(features))
         by_view = (gather(torch.stack(column.chunk(len(views)), dim=1), self.trainer).unbind(1) for column in columns)
         return {name: Outputs(indices, *pair) for name, *pair in zip(views, *by_view, strict=True)}

@@ -1,13 +1,10 @@
-"""The layers that follow the backbone, and ways to reach those inside it."""
+"""The layers that follow the backbone."""
 
 from collections import OrderedDict
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
-from torch.nn.modules.batchnorm import _BatchNorm
 
 WIDE_NECK = 1024
 
@@ -66,20 +63,3 @@ def convolutions(network: nn.Module) -> list[nn.Conv2d]:
 def is_convolutional(network: nn.Module) -> bool:
     """A transformer's one convolution, its patch embedding, does not count."""
     return len(convolutions(network)) > 1
-
-
-def batch_norms(network: nn.Module) -> list[_BatchNorm]:
-    return [layer for layer in network.modules() if isinstance(layer, _BatchNorm)]
-
-
-@contextmanager
-def running_statistics_kept(network: nn.Module) -> Iterator[None]:
-    """BatchNorm still normalises by each batch, but learns nothing from it."""
-    momenta = {layer: layer.momentum for layer in batch_norms(network)}
-    for layer in momenta:
-        layer.momentum = 0.0
-    try:
-        yield
-    finally:
-        for layer, momentum in momenta.items():
-            layer.momentum = momentum
