@@ -49,6 +49,7 @@ class Job:
     workers: int
     device: torch.device
     precision: str
+    compiled: bool = False
 
     @property
     def steps_per_epoch(self):
@@ -58,7 +59,10 @@ class Job:
         options = {} if self.name == "source" else {"prior": "uniform"}
         if self.name == "ebpr":  # which would refresh more often in so short a run
             options["refresh_every"] = self.steps_per_epoch
-        return METHODS[self.name](self.model, seed=0, **options)
+        method = METHODS[self.name](self.model, seed=0, **options)
+        if self.compiled:
+            method.model.compile()
+        return method
 
     def prepare_ceiling(self):
         """Everything is built and allocated here, outside the timing."""
@@ -163,6 +167,7 @@ def main(arguments=None):
     add("--epochs", type=int, default=15)
     add("--batch-size", type=int, default=64)
     add("--workers", type=int, default=0, help="loader processes, for ours and for the plain loop")
+    add("--compile", action="store_true", help="torch.compile our network. Give a multiple of a batch as --images.")
     args = parser.parse_args(arguments)
 
     data = Office31DataModule(args.root, args.domain)
@@ -174,7 +179,8 @@ def main(arguments=None):
     else:
         model = Classifier.from_timm(args.backbone, data.classes, args.image_size, pretrained=False)
     size, device = model.preprocessing.image_size, torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    job = Job("", model, args.root, files, args.epochs, args.batch_size, args.workers, device, fast_precision(size))
+    settings = (args.epochs, args.batch_size, args.workers, device, fast_precision(size), args.compile)
+    job = Job("", model, args.root, files, *settings)
 
     hardware = torch.cuda.get_device_name() if device.type == "cuda" else f"{platform.machine()} CPU"
     print(f"{model.architecture.name} at {size}, {len(files)} images, batch {job.batch_size}, {job.epochs} epochs.")
