@@ -28,17 +28,17 @@ class TransportLabels(PseudoLabels):
         self,
         every: int | None = None,
         at_least: int = LEAST_REFRESHES,
-        clusters_per_class: int = 4,
+        clusters_per_class: int | None = None,
         random_clusters: int | None = None,
         rounds: int = 3,
         epsilon: float = 0.05,
         balance: float | None = None,
-        vote: Vote = "product",
+        vote: Vote | None = None,
         require_agreement: bool = False,
         sample_size: int = 16_384,
     ) -> None:
         super().__init__(every, at_least)
-        check_choice("vote", vote, get_args(Vote))
+        check_choice("vote", vote, (*get_args(Vote), None))
         check_positive(clusters_per_class=clusters_per_class, random_clusters=random_clusters, rounds=rounds)
         check_positive(epsilon=epsilon, balance=balance, sample_size=sample_size)
         self.clusters_per_class, self.random_clusters, self.rounds = clusters_per_class, random_clusters, rounds
@@ -48,17 +48,20 @@ class TransportLabels(PseudoLabels):
     def label(self, target: Outputs, method: "Method") -> Tensor:
         census, generator = method.census, torch.Generator().manual_seed(method.seed)
         features, probabilities = F.normalize(centroid_space(target, method)[0], dim=1), target.probabilities
+        # A guide's clusters are purer than the predictions, which get little say: small clusters would repeat them.
+        per_class = self.clusters_per_class or (1 if method.guided else 4)
+        rule: Vote = self.vote or ("cluster" if method.guided else "product")
         sample = torch.randperm(len(features), generator=generator)[: self.sample_size].sort().values
         if self.random_clusters is None:
-            rows = initial_rows(features[sample], probabilities[sample][:, census.present], self.clusters_per_class)
-            masses = census.prior[census.present].repeat_interleave(self.clusters_per_class) / self.clusters_per_class
+            rows = initial_rows(features[sample], probabilities[sample][:, census.present], per_class)
+            masses = census.prior[census.present].repeat_interleave(per_class) / per_class
         else:
             rows = F.normalize(torch.randn(self.random_clusters, features.shape[1], generator=generator)).to(features)
             masses = rows.new_full((len(rows),), 1 / len(rows))
         clusters = transport_clusters(features, features[sample], rows, masses, self.epsilon, self.balance, self.rounds)
 
-        ballots = probabilities * census.present if self.vote == "plurality" else rebalance(probabilities, census.prior)
-        labels = vote(ballots, clusters, self.vote)
+        ballots = probabilities * census.present if rule == "plurality" else rebalance(probabilities, census.prior)
+        labels = vote(ballots, clusters, rule)
         if self.require_agreement:
             self.usable[target.indices] = labels == ballots.argmax(1)
         return labels

@@ -119,7 +119,8 @@ class Runner:
         record = records.read(path)
         self._refuse_other_files(path, record["files"], self._at_hand(run, "source") | self._at_hand(run, "target"))
         present = plain(defaults(run.target.method) | run.target.options | _views(run.target))
-        if changed := {name: was for name, was in record["arguments"].items() if present.get(name, was) != was}:
+        # A default of None is worked out during the fit, so it cannot be compared.
+        if changed := {name: was for name, was in record["arguments"].items() if present.get(name) not in (None, was)}:
             raise ValueError(
                 f"{path} was made when the defaults were {changed}. "
                 "Use another output folder, or delete that file to make it again."

@@ -30,12 +30,14 @@ class EBPR(Method):
         temperature: ECT's temperature.
         label_views: The views that the cross-entropy trains.
         refresh_every: Steps between relabellings. None is each epoch, and at least ten times in the run.
-        clusters_per_class: The rows of the transport head that start near each class's mean.
+        clusters_per_class: The rows of the transport head that start near each class's mean. None is 4, or 1
+            with a guide.
         random_clusters: Start the head from this many random rows instead.
         rounds: How often transport is solved. The rows move to their members' means in between.
         epsilon: The transport's regularisation.
         balance: The weight that keeps clusters equal in size. None is `epsilon`, and infinity makes them equal.
         vote: "product" of the cluster's mean and the image's own prediction, that "cluster" mean alone, or "plurality".
+            None is "product", or "cluster" with a guide.
         require_agreement: Whether an image is hard when its own prediction differs from its label.
         threshold_momentum: The share of their last value that the thresholds keep at each refresh.
         options: See `Method`.
@@ -61,12 +63,12 @@ class EBPR(Method):
         temperature: float = 0.1,
         label_views: Sequence[str] = ("weak", "strong"),
         refresh_every: int | None = None,
-        clusters_per_class: int = 4,
+        clusters_per_class: int | None = None,
         random_clusters: int | None = None,
         rounds: int = 3,
         epsilon: float = 0.05,
         balance: float | None = None,
-        vote: Vote = "product",
+        vote: Vote | None = None,
         require_agreement: bool = False,
         threshold_momentum: float = 0.5,
         **options: Any,

@@ -68,8 +68,8 @@ def test_labels_are_five_rounds_of_centroids_in_the_guides_features(kind):
         assert float(step.terms["pseudo_label"]) == pytest.approx(float(expected.detach()), rel=1e-4)
 
 
-def test_ebpr_clusters_the_guides_features():
-    guided, alone = tiny.fit(tiny.build(EBPR, guide=ToyGuide())), tiny.build(EBPR)
+def test_ebpr_clusters_the_guides_features_and_lets_whole_clusters_vote():
+    guided, alone = tiny.fit(tiny.build(EBPR, guide=ToyGuide())), tiny.build(EBPR, clusters_per_class=1, vote="cluster")
     (step,) = tiny.record(alone, 1)
     assert not guided.labels.labels.equal(alone.labels.labels)
     assert guided.labels.labels.equal(
