@@ -9,5 +9,9 @@ FORMULA = re.compile(r'<(span|div) class="arithmatex">(?:\\\()?(.*?)(?:\\\))?</\
 
 
 def on_page_content(page_html: str, **_: object) -> str:
-    displays = {"span": "inline", "div": "block"}
-    return FORMULA.sub(lambda found: convert(html.unescape(found[2]), display=displays[found[1]]), page_html)
+    return FORMULA.sub(mathml, page_html)
+
+
+def mathml(found: re.Match[str]) -> str:
+    latex = html.unescape(found[2])
+    return convert(latex) if found[1] == "span" else f"<p>{convert(latex, display='block')}</p>"

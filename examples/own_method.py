@@ -12,6 +12,7 @@ from sfda_lightning import Method
 from sfda_lightning.callbacks import MemoryBank
 from sfda_lightning.data import ImageFolderDataModule
 from sfda_lightning.functional.losses import attraction, diversity, masked_mean
+from sfda_lightning.hardware import fast_precision
 
 
 class NRC(Method):
@@ -43,5 +44,6 @@ if __name__ == "__main__":
         parser.add_argument(argument)
     arguments = parser.parse_args()
     method = NRC(arguments.model)
-    L.Trainer().fit(method, ImageFolderDataModule(arguments.images))
+    precision = fast_precision(method.model.preprocessing.image_size)
+    L.Trainer(precision=precision).fit(method, ImageFolderDataModule(arguments.images))
     method.model.save(arguments.adapted)

@@ -27,8 +27,10 @@ HOME_CLASSES = OfficeHomeDataModule.benchmark.classes
 
 def test_the_site_builds_without_warnings(tmp_path):
     subprocess.run([sys.executable, "-m", "mkdocs", "build", "--strict", "-d", tmp_path], cwd=ROOT, check=True)
-    page = (tmp_path / "methods/ebpr/index.html").read_text()
-    assert "<math" in page and "arithmatex" not in page
+    pages = "".join(page.read_text() for page in tmp_path.rglob("*.html"))
+    formulas = re.findall(r"<math.*?</math>", pages, re.DOTALL)
+    assert formulas and "arithmatex" not in pages
+    assert [formula for formula in formulas if "\\" in formula] == []  # a command that was not understood
 
 
 def tiny(classes=CLASSES):

@@ -30,7 +30,16 @@ class FixedStatistics(State):
                 if isinstance(layer, nn.modules.batchnorm._BatchNorm):
                     layer.training, self._fixed = False, True
 
-    def on_before_optimizer_step(self, trainer: Trainer, method: Any, optimizer: Optimizer) -> None:
-        if self._fixed:
-            for group in optimizer.param_groups:  # the schedule sets the next step's afresh
-                group["lr"] /= SGD_SLOWDOWN if isinstance(optimizer, SGD) else OTHER_SLOWDOWN
+    def on_train_start(self, trainer: Trainer, method: Any) -> None:
+        for optimizer in trainer.optimizers:  # around the step alone, so that any schedule sees its own rates
+            optimizer.register_step_pre_hook(self._lower_rates)
+            optimizer.register_step_post_hook(self._restore_rates)
+
+    def _lower_rates(self, optimizer: Optimizer, *_: Any) -> None:
+        self._rates = [group["lr"] for group in optimizer.param_groups]
+        for group in optimizer.param_groups if self._fixed else []:
+            group["lr"] = group["lr"] / (SGD_SLOWDOWN if isinstance(optimizer, SGD) else OTHER_SLOWDOWN)
+
+    def _restore_rates(self, optimizer: Optimizer, *_: Any) -> None:
+        for group, rate in zip(optimizer.param_groups, self._rates, strict=True):
+            group["lr"] = rate

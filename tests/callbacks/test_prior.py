@@ -1,7 +1,6 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from sfda_lightning import SHOT
 from sfda_lightning.functional.losses import dispersion, diversity
@@ -106,7 +105,9 @@ def test_on_an_uneven_target_a_guides_labels_replace_the_diversity(guide, terms)
 @pytest.mark.parametrize(("optimizer", "share"), [("sgd", 1 / 10), ("adam", 1 / 3)])
 def test_fixed_statistics_lower_each_steps_rate_and_leave_the_schedule(optimizer, share):
     method, used = tiny.build(SHOT, prior={"a": 2, "c": 1}, optimizer=optimizer, decay_power=0.0), []
-    with register_optimizer_step_post_hook(lambda stepping, *_: used.append(stepping.param_groups[-1]["lr"])):
-        tiny.fit(method, 2)
+    configure = method.configure_optimizers
+    method.configure_optimizers = lambda: configure()["optimizer"]  # with no schedule to set the rates afresh
+    method.on_before_optimizer_step = lambda stepping: used.append(stepping.param_groups[-1]["lr"])
+    tiny.fit(method, 2)
     assert used == pytest.approx([1e-3 * share] * 2)
     assert method.trainer.optimizers[0].param_groups[-1]["lr"] == 1e-3
