@@ -46,4 +46,4 @@ def make_equal(tensors: Iterable[Tensor], trainer: Trainer) -> None:
     """Overwrite `tensors` with the first process's."""
     if trainer.world_size > 1 and (listed := list(tensors)):
         # One message for a network's hundreds of buffers, as DDP sends its own.
-        dist._broadcast_coalesced(dist.group.WORLD, listed, BUCKET_BYTES)  # type: ignore[arg-type]
+        dist._broadcast_coalesced(dist.group.WORLD, listed, BUCKET_BYTES, 0)  # type: ignore[arg-type]

@@ -11,10 +11,10 @@ import timm
 import torch
 import torchvision
 import transformers
-import wandb
 from torch.utils.data import TensorDataset
 
 import sfda_lightning
+import wandb
 from sfda_lightning import SHOT, Classifier
 from sfda_lightning.data import Office31DataModule, OfficeHomeDataModule
 from sfda_lightning.testing.toys import CLASSES, toy_data, toy_images, toy_model
@@ -80,6 +80,7 @@ def workspace(tmp_path, monkeypatch, write_photos):
     monkeypatch.chdir(tmp_path)
     create_model, set_up_trainer = timm.create_model, L.Trainer.__init__
     brief = {"max_epochs": 1, "accelerator": "cpu", "devices": 1, "strategy": "auto", "enable_progress_bar": False}
+    brief["precision"] = "32-true"  # the toy model is too small for bf16
     monkeypatch.setattr(L.Trainer, "__init__", lambda self, **options: set_up_trainer(self, **options | brief))
 
     def create_tiny(name, num_classes=0, **_):  # SHOT's files need a true ResNet

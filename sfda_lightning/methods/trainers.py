@@ -1,5 +1,6 @@
 """What a fit needs of the user's Trainer: a length, a fresh start, and settings under which it is right."""
 
+import copy
 from dataclasses import dataclass
 
 import torch
@@ -9,7 +10,9 @@ from lightning.pytorch.loops.utilities import _reset_progress
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 from lightning.pytorch.strategies.deepspeed import DeepSpeedStrategy
 
+from sfda_lightning.hardware import TINY
 from sfda_lightning.models import Classifier
+from sfda_lightning.models.layers import convolutions, is_convolutional
 
 PRECISIONS = ("32-true", "bf16-mixed", "16-mixed")
 
@@ -58,12 +61,31 @@ def refuse_unsupported(trainer: Trainer, model: Classifier) -> None:
             f"must stay in fp32. Use one of {', '.join(PRECISIONS)}."
         )
     refuse_compiled_shells(model)
+    bf16_on_cpu = trainer.precision == "bf16-mixed" and strategy.root_device.type == "cpu"
+    if bf16_on_cpu and trainer.state.fn == "fit" and _strides_one_pixel(model):
+        raise ValueError(
+            "At this input size a strided convolution gets a 1 x 1 map, for which torch's bf16 gradients on the CPU "
+            "are wrong. Use precision='32-true', or larger images."
+        )
     fused = any(isinstance(module, BatchNormAct2d | SyncBatchNormAct) for module in model.modules())
     if fused and getattr(strategy, "_layer_sync", None) is not None:
         raise ValueError(
             "sync_batchnorm=True would drop the activations inside this backbone's BatchNorm layers. Leave it off, "
             "and pass the method `timm.layers.convert_sync_batchnorm(model)` instead."
         )
+
+
+@torch.no_grad()
+def _strides_one_pixel(model: Classifier) -> bool:
+    if (size := model.preprocessing.image_size) > TINY or not is_convolutional(model):
+        return False
+    probe, maps = copy.deepcopy(model).eval(), set()
+    for layer in convolutions(probe):
+        if max(layer.stride) > 1:
+            layer.register_forward_pre_hook(lambda _, inputs: maps.add(inputs[0].shape[2:]))
+    with torch.compiler.set_stance("force_eager"):
+        probe(probe.mean.new_zeros(1, 3, size, size))
+    return (1, 1) in maps
 
 
 def refuse_compiled_shells(model: torch.nn.Module) -> None:

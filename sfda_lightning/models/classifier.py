@@ -52,7 +52,7 @@ class Classifier(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         return self.classify(self.features(images))
 
-    def compile(self, **options: Any) -> None:  # type: ignore[override]
+    def compile(self, **options: Any) -> None:
         """`torch.compile` the encoder in place. Copies, such as a method's and its teacher's, are compiled too."""
         self._compile_options = options
         self.encoder.compile(**options)

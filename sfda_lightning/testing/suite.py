@@ -199,7 +199,11 @@ class MethodSuite:
         ran = []
 
         def backend(graph: torch.fx.GraphModule, inputs: Any) -> Any:
-            return lambda *tensors: (ran.append(torch.is_grad_enabled()), graph(*tensors))[1]
+            def run(*tensors: torch.Tensor) -> Any:
+                ran.append(torch.is_grad_enabled())
+                return graph(*tensors)
+
+            return run
 
         model = copy.deepcopy(toy_model("vit"))
         model.compile(backend=backend)

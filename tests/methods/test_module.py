@@ -233,3 +233,8 @@ def test_an_estimated_partial_set_takes_one_pass():
     method.model.encoder.register_forward_hook(lambda net, _, out: passed.append(0 if net.training else len(out)))
     quiet_trainer(max_epochs=3, limit_val_batches=0).fit(method, toy_data())
     assert sum(passed) == 25
+
+
+def test_bf16_is_refused_where_torch_would_give_wrong_gradients():
+    with pytest.raises(ValueError, match="1 x 1 map"):
+        quiet_trainer(precision="bf16-mixed").fit(SHOT(toy_model()), toy_data())

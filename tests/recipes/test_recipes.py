@@ -50,7 +50,9 @@ def test_published_rows_have_every_column_and_their_published_average(name):
         assert row in recipe.rows + recipe.variants
         assert set(parts) in (set(), set(recipe.classes if recipe.per_class else recipe.tasks))
         assert not parts or statistics.fmean(parts.values()) == pytest.approx(figures["average"], abs=0.1), row
-    assert bool(recipe.published) == ("small" not in name and name not in ("domainnet", "domainnet-126"))
+    assert bool(recipe.published) == (
+        "small" not in name and name not in ("domainnet", "domainnet-126", "office31-short")
+    )
 
 
 def test_published_columns_are_matched_by_name():
