@@ -11,10 +11,10 @@ import timm
 import torch
 import torchvision
 import transformers
+import wandb
 from torch.utils.data import TensorDataset
 
 import sfda_lightning
-import wandb
 from sfda_lightning import SHOT, Classifier
 from sfda_lightning.data import Office31DataModule, OfficeHomeDataModule
 from sfda_lightning.testing.toys import CLASSES, toy_data, toy_images, toy_model
