@@ -195,6 +195,14 @@ class DomainDataModule(LightningDataModule):
     def predict_dataloader(self) -> DataLoader:
         return self._ordered_loader(self._domain.scoring)
 
+    def teardown(self, stage: str) -> None:
+        # Lightning ends the workers of its DataLoaders, but would keep these for as long as the Trainer lives.
+        if self.trainer and isinstance(loader := self.trainer.train_dataloader, TrainingLoader):
+            loader.close()
+
+    def on_exception(self, exception: BaseException) -> None:
+        self.teardown("fit")
+
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"trainer": None}  # it holds running loaders, and attaches itself for every run
 

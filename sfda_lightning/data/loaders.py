@@ -1,7 +1,7 @@
 """Which images each process gets, and in which order."""
 
 from collections.abc import Iterator
-from itertools import count, islice
+from itertools import count
 from typing import Any, Protocol
 
 import numpy as np
@@ -51,7 +51,8 @@ class TrainingLoader:
         if self._stream is None:
             start = self.trainer.fit_loop.total_batch_idx + 1
             self._stream = iter(_loader(self.images, self._shares(start), self.num_workers, self.trainer))
-        yield from islice(self._stream, len(self))
+        for _ in range(len(self)):  # with no reference of its own, which would outlast `close`
+            yield next(self._stream)
 
     def _shares(self, start: int) -> Iterator[list[int]]:
         trainer, shape = self.trainer, (len(self), self.trainer.world_size, self.share)
@@ -63,7 +64,7 @@ class TrainingLoader:
             skip = 0
 
     def close(self) -> None:
-        """End the workers. The Trainer keeps its loader long after a fit."""
+        """End the workers."""
         self._stream = None
 
     # The position comes from the Trainer, so there is nothing to store; these tell Lightning that the loader resumes.

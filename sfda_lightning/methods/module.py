@@ -17,7 +17,6 @@ from torch import Tensor, nn
 from sfda_lightning.callbacks import Evaluation, FiniteGuard, History, MemoryReuse, State
 from sfda_lightning.callbacks.roles import cast
 from sfda_lightning.data import Batch, DomainDataModule
-from sfda_lightning.data.loaders import TrainingLoader
 from sfda_lightning.distributed import gather, make_equal
 from sfda_lightning.methods import checkpoints, optimisers, trainers
 from sfda_lightning.models import Classifier
@@ -140,8 +139,6 @@ class ClassifierModule(LightningModule):
 
     def on_train_end(self) -> None:
         make_equal(self.model.buffers(), self.trainer)
-        if isinstance(loader := self.trainer.train_dataloader, TrainingLoader):
-            loader.close()
 
     def on_fit_end(self) -> None:
         self.eval()

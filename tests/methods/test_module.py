@@ -228,6 +228,20 @@ def test_workers_start_once_and_end_with_the_fit():
     assert not any(worker.is_alive() for worker in workers)
 
 
+def test_workers_end_with_a_fit_that_raises():
+    workers, before = set(), set(multiprocessing.active_children())
+
+    def fail(_):
+        workers.update(set(multiprocessing.active_children()) - before)
+        raise MemoryError
+
+    trainer = quiet_trainer(max_epochs=3, callbacks=[AfterStep(fail)])
+    with pytest.raises(MemoryError):
+        trainer.fit(SHOT(toy_model()), toy_data(num_workers=1))
+    assert len(workers) == 3  # for training, validation and the passes
+    assert not any(worker.is_alive() for worker in workers)
+
+
 def test_an_estimated_partial_set_takes_one_pass():
     method, passed = SHOT(toy_model(), label_weight=0, setting="partial"), []
     method.model.encoder.register_forward_hook(lambda net, _, out: passed.append(0 if net.training else len(out)))
