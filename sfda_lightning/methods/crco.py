@@ -23,7 +23,8 @@ VIEWS = ("weak", "strong", "strong2")
 class CRCo(Method):
     """A baseline, plus two contrastive losses on a similarity that knows how the source's classes relate.
 
-    The defaults follow the authors' code. `CRCo(model, **CRCo.PAPER)` follows their paper.
+    Its authors train for 15,000 steps. So that a few hundred will do, the defaults have a quicker teacher, a heavier
+    baseline and a higher, constant rate than their code. `CRCo(model, **CRCo.PAPER)` has their paper's losses.
 
     Args:
         model: The source model.
@@ -47,6 +48,7 @@ class CRCo(Method):
         teacher_momentum: The share of itself that the teacher keeps at each step.
         neighbours: For the AaD baseline; see `AaD`.
         beta: For the AaD baseline; see `AaD`.
+        decay_power: See `ClassifierModule`. Here the rates are constant, and SGD's `lr` is 0.03.
         options: See `Method`.
     """
 
@@ -58,7 +60,9 @@ class CRCo(Method):
         "queue_size": None,
         "labels_from": "teacher",
         "caco_views": ["strong"],
+        "teacher_momentum": 0.99,
     }
+    sgd_lr = 0.03
     source_head: Tensor
 
     def __init__(
@@ -66,7 +70,7 @@ class CRCo(Method):
         model: Classifier | str | Path,
         baseline: Literal["im", "aad"] | None = "im",
         *,
-        baseline_weight: float = 0.5,
+        baseline_weight: float = 1.0,
         caco_weight: float = 1.0,
         idco_weight: float = 0.5,
         caco_temperature: float = 0.07,
@@ -80,12 +84,13 @@ class CRCo(Method):
         similarity: Literal["relationship", "features"] = "relationship",
         inter_weight: float = 1.0,
         inter_coefficient: float | None = None,
-        teacher_momentum: float = 0.99,
+        teacher_momentum: float = 0.9,
         neighbours: int = 3,
         beta: float = 2.0,
+        decay_power: float = 0.0,
         **options: Any,
     ) -> None:
-        super().__init__(model, **options)
+        super().__init__(model, decay_power=decay_power, **options)
         check_choice("baseline", baseline, ("im", "aad", None))
         check_choice("labels_from", labels_from, ("student", "teacher", "prediction"))
         check_choice("similarity", similarity, ("relationship", "features"))

@@ -32,7 +32,7 @@ class ClassifierModule(LightningModule):
 
     Args:
         model: A classifier, which is never changed, or the path of its file.
-        lr: The rate of the bottleneck and the head. None keeps the optimiser's own, 0.01, or 0.03 for "relative".
+        lr: The rate of the bottleneck and the head. None is 0.01, 0.03 for "relative", or a function's own.
         backbone_factor: The backbone's rate, as a multiple of `lr`.
         weight_decay: None keeps the optimiser's own, 0.001 for "sgd".
         optimizer: "sgd" (Nesterov, momentum 0.9), "adam", "relative" (Adam, scaled to each tensor), or a function
@@ -45,6 +45,7 @@ class ClassifierModule(LightningModule):
     """
 
     default_epochs = 15  # when the Trainer has no limit
+    sgd_lr = 0.01  # when `lr` is None
 
     def __init__(
         self,
@@ -75,7 +76,8 @@ class ClassifierModule(LightningModule):
         self._arguments = sorted(collect_init_args(sys._getframe(), [], classes=(ClassifierModule,))[-1])
 
         self.model = (copy.deepcopy(model) if isinstance(model, Classifier) else Classifier.load(model)).eval()
-        self.lr, self.backbone_factor, self.weight_decay = lr, backbone_factor, weight_decay
+        self.lr = self.sgd_lr if lr is None and optimizer == "sgd" else lr
+        self.backbone_factor, self.weight_decay = backbone_factor, weight_decay
         self.optimizer, self.decay_power, self.decay_rate = optimizer, decay_power, decay_rate
         self.views, self.setting = views or Views(), setting
         self.seed = torch.initial_seed() if seed is None else int(seed)
