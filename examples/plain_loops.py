@@ -128,6 +128,8 @@ class AaD(Loop):
 
 
 class CRCo(Loop):
+    """With the authors' weights and rates, which cost the same time as the library's."""
+
     views = ("weak", "strong", "strong")
     trains_head = False
 

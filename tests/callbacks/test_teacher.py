@@ -21,9 +21,7 @@ class Students(Callback):
         self.weights[trainer.global_step] = weights(method.model)
 
 
-@pytest.mark.parametrize(
-    ("arguments", "momentum", "accumulation"), [({}, 0.99, 1), ({"teacher_momentum": 0.6}, 0.6, 2)]
-)
+@pytest.mark.parametrize(("arguments", "momentum", "accumulation"), [({}, 0.9, 1), ({"teacher_momentum": 0.6}, 0.6, 2)])
 def test_the_teacher_is_a_moving_average_over_optimiser_steps(arguments, momentum, accumulation):
     students, method = Students(), tiny.build(CRCo, lr=0.1, **arguments)
     tiny.fit(method, 3, [students], accumulate_grad_batches=accumulation)

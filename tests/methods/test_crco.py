@@ -7,9 +7,9 @@ from sfda_lightning import CRCo
 from tests.functional import naive
 from tests.methods import tiny
 
-AUTHORS_CODE = {
+DEFAULTS = {
     "baseline": "im",
-    "baseline_weight": 0.5,
+    "baseline_weight": 1,
     "caco_weight": 1,
     "idco_weight": 0.5,
     "caco_temperature": 0.07,
@@ -42,7 +42,7 @@ APART = {"idco_weight": 0, "confidence": 0.6, "lr": 0.1, "teacher_momentum": 1.0
 
 class NaiveCRCo:
     def __init__(self, steps, arguments):
-        self.steps, self.given = steps, SimpleNamespace(**AUTHORS_CODE | arguments)
+        self.steps, self.given = steps, SimpleNamespace(**DEFAULTS | arguments)
         head = tiny.model().head.weight.detach().double()
         self.a = naive.relationships(head, self.given.inter_weight, self.given.inter_coefficient)
         self.features, self.bank = steps[0].target.features.clone(), naive.softmax(steps[0].target.logits)
@@ -119,7 +119,7 @@ def assert_follows_the_formulas(method, arguments, count=3):
     assert set(oracle.selected) == ({False, True} if oracle.given.caco_weight else set())
 
 
-def test_the_defaults_are_the_authors_code():
+def test_the_defaults():
     assert_follows_the_formulas(tiny.build(CRCo), {}, tiny.EPOCH + 1)
 
 
@@ -131,6 +131,7 @@ def test_the_papers_reading():
     "arguments",
     [
         {"baseline": "aad"},
+        {"baseline_weight": 0.5},
         {"baseline": "aad", "neighbours": 5, "beta": 0.5, "caco_weight": 0, "idco_weight": 0},
         {"baseline": None, "caco_weight": 0, "queue_size": tiny.BATCH},
         {"idco_weight": 0, "labels_from": "prediction", "confidence": 0.7},

@@ -67,8 +67,9 @@ def test_the_default_optimiser(kind):
         *model.bottleneck.parameters(),
         *list(model.head.parameters()) * (kind is SourceModel),
     }
-    for group, rate in ((backbone, 1e-3), (rest, 1e-2)):
+    for group, rate in zip((backbone, rest), (3e-3, 3e-2) if kind is CRCo else (1e-3, 1e-2), strict=True):
         assert group["initial_lr"] == pytest.approx(rate)
+        assert group["lr"] == pytest.approx(rate if kind is CRCo else rate * 11**-0.75)
         assert (group["momentum"], group["nesterov"], group["weight_decay"]) == (0.9, True, 1e-3)
 
 
@@ -91,3 +92,9 @@ def test_the_rates_at_each_step(arguments, rates, factor, weight_decay):
     method = tiny.fit(SourceModel(tiny.model(), seed=0, **arguments), count, [steps])
     assert steps.rates == [pytest.approx([rate * factor(t / count) for rate in rates]) for t in range(count)]
     assert [group["weight_decay"] for group in method.trainer.optimizers[0].param_groups] == [weight_decay] * 2
+
+
+@pytest.mark.parametrize(("optimizer", "rate"), [("adam", 1e-2), (partial(torch.optim.SGD, lr=2e-4), 2e-4)])
+def test_crcos_higher_rate_is_for_the_default_optimiser_alone(optimizer, rate):
+    method = tiny.fit(CRCo(tiny.model(), prior="uniform", optimizer=optimizer))
+    assert method.trainer.optimizers[0].param_groups[1]["lr"] == pytest.approx(rate)

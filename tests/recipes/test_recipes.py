@@ -91,6 +91,17 @@ def test_settings_beyond_the_closed_set():
     assert (vit.source.epochs, vit.target.epochs) == (1, 3)
 
 
+@pytest.mark.parametrize("row", ["crco", "crco-aad"])
+@pytest.mark.parametrize(
+    ("name", "power"), [("office31", 0), ("office-home", 0), ("visda-c", 0.75), ("domainnet", 0.75)]
+)
+def test_the_full_recipes_keep_crcos_authors_settings(name, power, row):
+    options = run_of(name, next(iter(load(name).tasks)), row).target.options
+    assert (
+        options.items() >= {"baseline_weight": 0.5, "teacher_momentum": 0.99, "lr": 1e-3, "decay_power": power}.items()
+    )
+
+
 def test_published_settings():
     crco = run_of("visda-c", "S:R", "crco-aad").target
     assert (crco.steps, crco.epochs, crco.options["neighbours"], crco.options["lr"]) == (15_000, None, 5, 1e-3)
