@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from sfda_lightning.callbacks import EMATeacher, MemoryBank, Prototypes, Queue
-from sfda_lightning.functional.losses import class_relationships, info_nce
+from sfda_lightning.functional.losses import class_relationships, info_nce, masked_mean
 from sfda_lightning.methods.aad import attract_and_disperse
 from sfda_lightning.methods.base import Method
 from sfda_lightning.methods.shot import information_maximisation
@@ -160,7 +160,10 @@ class CRCo(Method):
         if self.queued:
             negatives = self._key((self.weak_queue if teacher_view == "weak" else self.strong_queue).outputs)
         queries, positives = self._query(step.student[student_view]), self._key(step.teacher[teacher_view])
-        return info_nce(queries, positives, negatives, self.idco_temperature)
+        # Contrast sharpens predictions, and an open set's unknown images are told only by their entropy.
+        return masked_mean(
+            info_nce(queries, positives, negatives, self.idco_temperature), self.census.known[step.indices]
+        )
 
     def _key(self, outputs: Outputs) -> Tensor:
         return F.normalize(outputs.features, dim=1) if self.on_features else outputs.probabilities
