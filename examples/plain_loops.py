@@ -152,7 +152,7 @@ class CRCo(Loop):
             (F.cross_entropy(query / 0.07, labels, reduction="none") * confident).mean() for query in queries[1:]
         )
         pairs = [(1, 0), (1, 2), (0, 1)]
-        idco = sum(losses.info_nce(queries[u], keys[v], self.queues[min(v, 1)], 0.14).mean() for u, v in pairs)
+        idco = sum(losses.info_nce(queries[u], keys[v], self.queues[min(v, 1)], 0.14) for u, v in pairs)
         self.queues = [torch.cat([key, queue])[:512] for key, queue in zip(keys[:2], self.queues, strict=True)]
         return (losses.entropy(weak).mean() + losses.diversity(weak)) / 2 + caco / 2 + idco / 6
 

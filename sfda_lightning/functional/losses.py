@@ -53,13 +53,13 @@ def class_relationships(head_weight: Tensor, inter_weight: float = 1.0, coeffici
 
 
 def info_nce(queries: Tensor, positives: Tensor, negatives: Tensor | None, temperature: float) -> Tensor:
-    """Each image's InfoNCE on dot products. Without `negatives`, they are the other images' positives."""
+    """InfoNCE on dot products. Without `negatives`, they are the other images' positives."""
     matching = (queries * positives).sum(1, keepdim=True) / temperature
     if negatives is None:
         candidates = queries @ positives.T / temperature
     else:
         candidates = torch.cat([matching, queries @ negatives.T / temperature], dim=1)
-    return candidates.logsumexp(1) - matching[:, 0]
+    return (candidates.logsumexp(1, keepdim=True) - matching).mean()
 
 
 def nt_xent(first: Tensor, second: Tensor, mask: Tensor, temperature: float) -> Tensor:

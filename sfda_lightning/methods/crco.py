@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from sfda_lightning.callbacks import EMATeacher, MemoryBank, Prototypes, Queue
-from sfda_lightning.functional.losses import class_relationships, info_nce, masked_mean
+from sfda_lightning.functional.losses import class_relationships, info_nce
 from sfda_lightning.methods.aad import attract_and_disperse
 from sfda_lightning.methods.base import Method
 from sfda_lightning.methods.shot import information_maximisation
@@ -48,7 +48,7 @@ class CRCo(Method):
         teacher_momentum: The share of itself that the teacher keeps at each step.
         neighbours: For the AaD baseline; see `AaD`.
         beta: For the AaD baseline; see `AaD`.
-        decay_power: See `ClassifierModule`. Here the rates are constant, and SGD's `lr` is 0.03.
+        decay_power: See `ClassifierModule`. None is 0, and SGD's `lr` is 0.03, except in an open set.
         options: See `Method`.
     """
 
@@ -62,7 +62,6 @@ class CRCo(Method):
         "caco_views": ["strong"],
         "teacher_momentum": 0.99,
     }
-    sgd_lr = 0.03
     source_head: Tensor
 
     def __init__(
@@ -87,10 +86,17 @@ class CRCo(Method):
         teacher_momentum: float = 0.9,
         neighbours: int = 3,
         beta: float = 2.0,
-        decay_power: float = 0.0,
+        decay_power: float | None = None,
         **options: Any,
     ) -> None:
-        super().__init__(model, decay_power=decay_power, **options)
+        super().__init__(model, **options)
+        # An open set keeps the shared rates. Higher ones make its unknown images confident, and so pass for known.
+        if self.setting != "open":
+            self.decay_power = 0.0
+            if self.optimizer == "sgd" and self.lr is None:
+                self.lr = 0.03
+        if decay_power is not None:
+            self.decay_power = decay_power
         check_choice("baseline", baseline, ("im", "aad", None))
         check_choice("labels_from", labels_from, ("student", "teacher", "prediction"))
         check_choice("similarity", similarity, ("relationship", "features"))
@@ -160,10 +166,7 @@ class CRCo(Method):
         if self.queued:
             negatives = self._key((self.weak_queue if teacher_view == "weak" else self.strong_queue).outputs)
         queries, positives = self._query(step.student[student_view]), self._key(step.teacher[teacher_view])
-        # Contrast sharpens predictions, and an open set's unknown images are told only by their entropy.
-        return masked_mean(
-            info_nce(queries, positives, negatives, self.idco_temperature), self.census.known[step.indices]
-        )
+        return info_nce(queries, positives, negatives, self.idco_temperature)
 
     def _key(self, outputs: Outputs) -> Tensor:
         return F.normalize(outputs.features, dim=1) if self.on_features else outputs.probabilities

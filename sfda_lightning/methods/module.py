@@ -45,7 +45,6 @@ class ClassifierModule(LightningModule):
     """
 
     default_epochs = 15  # when the Trainer has no limit
-    sgd_lr = 0.01  # when `lr` is None
 
     def __init__(
         self,
@@ -76,8 +75,7 @@ class ClassifierModule(LightningModule):
         self._arguments = sorted(collect_init_args(sys._getframe(), [], classes=(ClassifierModule,))[-1])
 
         self.model = (copy.deepcopy(model) if isinstance(model, Classifier) else Classifier.load(model)).eval()
-        self.lr = self.sgd_lr if lr is None and optimizer == "sgd" else lr
-        self.backbone_factor, self.weight_decay = backbone_factor, weight_decay
+        self.lr, self.backbone_factor, self.weight_decay = lr, backbone_factor, weight_decay
         self.optimizer, self.decay_power, self.decay_rate = optimizer, decay_power, decay_rate
         self.views, self.setting = views or Views(), setting
         self.seed = torch.initial_seed() if seed is None else int(seed)

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 OptimizerChoice = Literal["sgd", "adam", "relative"] | Callable[[Iterable], Optimizer]
 NAMED: dict[Any, Callable[..., Optimizer]] = {
-    "sgd": partial(torch.optim.SGD, momentum=0.9, nesterov=True, weight_decay=1e-3),
+    "sgd": partial(torch.optim.SGD, lr=1e-2, momentum=0.9, nesterov=True, weight_decay=1e-3),
     "adam": partial(torch.optim.Adam, lr=1e-2),
     "relative": partial(torch.optim.Adam, lr=3e-2),
 }

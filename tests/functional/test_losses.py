@@ -78,7 +78,7 @@ def test_info_nce(queued):
     for i, query in enumerate(queries):
         negatives = [positives[j] for j in range(5) if j != i] if queue is None else queue
         expected.append(naive.contrast(query @ positives[i], [query @ negative for negative in negatives], 0.14))
-    assert_close(losses.info_nce(queries, positives, queue, 0.14), torch.stack(expected))
+    assert_close(losses.info_nce(queries, positives, queue, 0.14), naive.mean(expected))
 
 
 def test_nt_xent_by_hand():

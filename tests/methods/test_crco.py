@@ -108,7 +108,7 @@ class NaiveCRCo:
             query = p if given.similarity == "features" else p @ self.a
             negatives = queue[-given.queue_size :] if given.queue_size else positives[:i] + positives[i + 1 :]
             losses.append(naive.contrast(query @ positives[i], [query @ q for q in negatives], given.idco_temperature))
-        return naive.mean([loss for loss, row in zip(losses, step.indices, strict=True) if self.known[row]])
+        return naive.mean(losses)
 
 
 def assert_follows_the_formulas(method, arguments, count=3):

@@ -98,3 +98,11 @@ def test_the_rates_at_each_step(arguments, rates, factor, weight_decay):
 def test_crcos_higher_rate_is_for_the_default_optimiser_alone(optimizer, rate):
     method = tiny.fit(CRCo(tiny.model(), prior="uniform", optimizer=optimizer))
     assert method.trainer.optimizers[0].param_groups[1]["lr"] == pytest.approx(rate)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "last"), [({"setting": "open"}, 1e-2 * 11**-0.75), ({"decay_power": 1}, 0.03 / 11)]
+)
+def test_crcos_rate_decays_in_an_open_set_or_when_asked(arguments, last):
+    method = tiny.fit(CRCo(tiny.model(), prior="uniform", **arguments))
+    assert method.trainer.optimizers[0].param_groups[1]["lr"] == pytest.approx(last)
