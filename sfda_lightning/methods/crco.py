@@ -12,6 +12,7 @@ from sfda_lightning.callbacks import EMATeacher, MemoryBank, Prototypes, Queue
 from sfda_lightning.functional.losses import class_relationships, info_nce
 from sfda_lightning.methods.aad import attract_and_disperse
 from sfda_lightning.methods.base import Method
+from sfda_lightning.methods.optimisers import DECAY_POWER
 from sfda_lightning.methods.shot import information_maximisation
 from sfda_lightning.models import Classifier
 from sfda_lightning.options import check_choice, check_positive
@@ -89,14 +90,13 @@ class CRCo(Method):
         decay_power: float | None = None,
         **options: Any,
     ) -> None:
-        super().__init__(model, **options)
         # An open set keeps the shared rates. Higher ones make its unknown images confident, and so pass for known.
-        if self.setting != "open":
-            self.decay_power = 0.0
-            if self.optimizer == "sgd" and self.lr is None:
-                self.lr = 0.03
-        if decay_power is not None:
-            self.decay_power = decay_power
+        shared_rates = options.get("setting") == "open"
+        if decay_power is None:
+            decay_power = DECAY_POWER if shared_rates else 0.0
+        if options.get("lr") is None and options.get("optimizer", "sgd") == "sgd" and not shared_rates:
+            options["lr"] = 0.03
+        super().__init__(model, decay_power=decay_power, **options)  # after the rates, so that `hparams` has them
         check_choice("baseline", baseline, ("im", "aad", None))
         check_choice("labels_from", labels_from, ("student", "teacher", "prediction"))
         check_choice("similarity", similarity, ("relationship", "features"))

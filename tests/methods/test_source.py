@@ -106,3 +106,11 @@ def test_crcos_higher_rate_is_for_the_default_optimiser_alone(optimizer, rate):
 def test_crcos_rate_decays_in_an_open_set_or_when_asked(arguments, last):
     method = tiny.fit(CRCo(tiny.model(), prior="uniform", **arguments))
     assert method.trainer.optimizers[0].param_groups[1]["lr"] == pytest.approx(last)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "rates"), [({}, (0.03, 0.0)), ({"lr": None}, (0.03, 0.0)), ({"setting": "open"}, (None, 0.75))]
+)
+def test_crco_logs_the_rates_that_it_chose(arguments, rates):
+    logged = CRCo(tiny.model(), **arguments).hparams
+    assert (logged["lr"], logged["decay_power"]) == rates
