@@ -9,7 +9,7 @@ import pytest
 import timm
 import torch
 
-from examples import adapt_folder, stress
+from examples import adapt_folder, stress, trained_elsewhere
 from examples.own_method import NRC
 from sfda_lightning import Classifier, CRCo, Views
 from sfda_lightning.data import Office31DataModule
@@ -95,6 +95,20 @@ def test_adapt_folder_from_a_state_dict_and_then_on_new_photos(tmp_path, write_p
     assert Classifier.load("out/model.safetensors").classes == CLASSES
     adapt_folder.main(["out/model.safetensors", "more", "--out", "more.csv", "--predict-only"])
     assert len(read_predictions("more.csv")) == 5
+
+
+def test_a_model_trained_elsewhere_is_scored_on_shuffled_names(tmp_path, write_photos, monkeypatch, capsys):
+    def toy(count):
+        network = timm.create_model("test_resnet", num_classes=count)
+        return network, network
+
+    torch.manual_seed(0)
+    monkeypatch.setitem(trained_elsewhere.MODELS, "toy", (toy, 3e-2))
+    write_photos(tmp_path / "amazon/images", 64, labelled=True)
+    write_photos(tmp_path / "webcam/images", 24, labelled=True, seed=1)
+    trained_elsewhere.main(f"--root {tmp_path} --models toy --image-size 32 --source-epochs 40 --guide none".split())
+    before, after = map(float, re.findall(r"[\d.]+", capsys.readouterr().out.splitlines()[-1]))
+    assert min(before, after) > 80
 
 
 @pytest.fixture
