@@ -1,14 +1,11 @@
-"""One cell of a table, described as plain data, and the defaults that complete it."""
+"""One cell of a table, described as plain data."""
 
 import hashlib
-import inspect
 import json
 from dataclasses import asdict, dataclass, field
-from functools import cache
 from typing import Any, NamedTuple
 
-import sfda_lightning
-from sfda_lightning.methods.module import ClassifierModule
+from sfda_lightning.experiments.methods import own_code
 
 
 class Cell(NamedTuple):
@@ -46,21 +43,14 @@ class Run:
 
     @property
     def key(self) -> str:
-        """Names the run's record, so that a run with any other setting is never mistaken for it."""
-        return digest(asdict(self))
+        """Names the run's record, so that none with another setting, or other code of the user's, passes for it."""
+        code = own_code(self.target.method)
+        return digest(asdict(self) | ({"code": code} if code else {}))
 
     @property
     def source_key(self) -> str:
         """Names the source model, which every run with the same one shares."""
         return digest(asdict(self) | {"target": None})
-
-
-@cache
-def defaults(method: str) -> dict[str, Any]:
-    """The arguments that a stage may set, up the chain of `**options`, with their defaults."""
-    classes = [cls for cls in getattr(sfda_lightning, method).__mro__ if issubclass(cls, ClassifierModule)]
-    found = {name: it.default for cls in reversed(classes) for name, it in inspect.signature(cls).parameters.items()}
-    return {name: default for name, default in found.items() if name not in ("model", "options", "seed")}
 
 
 def digest(settings: Any) -> str:

@@ -15,12 +15,12 @@ import torch
 from filelock import FileLock, Timeout
 from lightning.pytorch.callbacks import ModelCheckpoint
 
-import sfda_lightning
 from sfda_lightning import Classifier, Views, data
 from sfda_lightning.callbacks import Guide, NonFiniteError
 from sfda_lightning.experiments import records
+from sfda_lightning.experiments.methods import defaults, method_class
 from sfda_lightning.experiments.records import Record
-from sfda_lightning.experiments.run import Cell, Run, Stage, defaults, digest
+from sfda_lightning.experiments.run import Cell, Run, Stage, digest
 from sfda_lightning.experiments.tracking import Tracking
 from sfda_lightning.files import atomic
 from sfda_lightning.methods.checkpoints import AtomicCheckpoints, plain
@@ -214,7 +214,7 @@ class Runner:
         options = stage.options | _views(stage) | {"seed": run.seed}
         if "guide" in options:
             options["guide"] = Guide(stage.options["guide"], cache=self.out / "guides")
-        return getattr(sfda_lightning, stage.method)(model, **options)
+        return method_class(stage.method)(model, **options)
 
     def _logger(self, name: str, job_type: str, config: dict[str, Any]) -> AbstractContextManager[Any]:
         log.info("Running: %s", name)

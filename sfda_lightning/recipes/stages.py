@@ -2,9 +2,8 @@
 
 from typing import Any
 
-import sfda_lightning
-from sfda_lightning.experiments.run import Stage, defaults
-from sfda_lightning.methods.module import ClassifierModule
+from sfda_lightning.experiments.methods import defaults, method_class
+from sfda_lightning.experiments.run import Stage
 from sfda_lightning.options import check_choice
 
 DATA_SETTINGS = ("batch_size", "holdout")
@@ -14,11 +13,10 @@ def stage(settings: dict[str, Any], data: dict[str, Any]) -> Stage:
     """`method`, `preset`, a length and the DataModule's settings are picked out. The rest are the method's."""
     options = dict(settings)
     method, preset = options.pop("method", None), options.pop("preset", None)
-    methods = {name: it for name, it in vars(sfda_lightning).items() if _is_method(it)}
-    check_choice("method", method, methods)
+    kind = method_class(method)
     if preset:
-        check_choice(f"{method}'s preset", preset, ["PAPER" if hasattr(methods[method], "PAPER") else None])
-        options |= getattr(methods[method], preset)
+        check_choice(f"{method}'s preset", preset, ["PAPER" if hasattr(kind, "PAPER") else None])
+        options |= getattr(kind, preset)
     epochs, steps = options.pop("epochs", None), options.pop("steps", None)
     data = data | {name: options.pop(name) for name in DATA_SETTINGS if name in options}
     for length in (epochs, steps):
@@ -27,7 +25,3 @@ def stage(settings: dict[str, Any], data: dict[str, Any]) -> Stage:
     for name in options:
         check_choice(f"An argument of {method}", name, defaults(method))
     return Stage(method, data, options, epochs, steps)
-
-
-def _is_method(value: Any) -> bool:
-    return isinstance(value, type) and issubclass(value, ClassifierModule) and value is not sfda_lightning.Method

@@ -1,5 +1,6 @@
 import csv
 import json
+import os
 import runpy
 import shutil
 import subprocess
@@ -42,6 +43,23 @@ def test_kill_9_loses_at_most_an_epoch(command, recipe, tmp_path, steps):
     main(command(*more, out="whole"))
     assert records_in(out) == records_in(tmp_path / "whole")
     assert {path.suffix for path in (out / "unfinished").iterdir()} <= {".lock"}
+
+
+def test_a_method_of_ones_own_is_a_row_and_runs_again_once_edited(command, recipe_file, tmp_path, monkeypatch):
+    def reproduce():
+        subprocess.run([sys.executable, SCRIPT, *command("--methods", "shot", "mine")], check=True)
+        return records_in(tmp_path / "out")
+
+    code = (SCRIPT.parent / "own_method.py").read_text()
+    (tmp_path / "mine.py").write_text(code)
+    recipe_file.write_text(recipe_file.read_text() + 'rows.mine = { method = "mine:NRC", neighbours = 2 }')
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    first = reproduce()
+    (tmp_path / "mine.py").write_text(code.replace('"neighbours":', '"renamed":'))
+    [added] = [record for name, record in reproduce().items() if name not in first]
+    assert (added["settings"]["target"]["method"], added["arguments"]["neighbours"]) == ("mine:NRC", 2)
+    assert "epoch/renamed" in added["epochs"][-1]
+    assert "| mine " in next((tmp_path / "out/tables").glob("*.md")).read_text()
 
 
 def test_a_failed_run_is_missing_and_sets_the_exit_code(command, recipe_file, tmp_path, steps, capsys):
