@@ -34,7 +34,7 @@ L.Trainer(max_epochs=4, limit_val_batches=0, **settings).fit(source, printed)
 # Adaptation sees that model and the handwritten digits. Their labels only measure the accuracy.
 dataset = handwritten_digits()
 handwritten = DatasetDataModule(dataset, digits)
-method = CRCo(source.model, lr=3e-3, **recipe)
+method = CRCo(source.model, lr=3e-3, decay_power=0, **recipe)
 callbacks = [LabelFreeScores(), WriteReport(arguments.out / "report.html")]
 trainer = L.Trainer(max_epochs=16, callbacks=callbacks, **settings)
 before = Outputs.join(trainer.predict(method, handwritten))

@@ -12,7 +12,6 @@ from sfda_lightning.callbacks import EMATeacher, MemoryBank, Prototypes, Queue
 from sfda_lightning.functional.losses import class_relationships, info_nce
 from sfda_lightning.methods.aad import attract_and_disperse
 from sfda_lightning.methods.base import Method
-from sfda_lightning.methods.optimisers import DECAY_POWER
 from sfda_lightning.methods.shot import information_maximisation
 from sfda_lightning.models import Classifier
 from sfda_lightning.options import check_choice, check_positive
@@ -49,7 +48,7 @@ class CRCo(Method):
         teacher_momentum: The share of itself that the teacher keeps at each step.
         neighbours: For the AaD baseline; see `AaD`.
         beta: For the AaD baseline; see `AaD`.
-        decay_power: See `ClassifierModule`. None is 0, and SGD's `lr` is 0.03, except in an open set.
+        decay_power: See `ClassifierModule`. Under "sgd", except in an open set, None is 0 and an `lr` of None is 0.03.
         options: See `Method`.
     """
 
@@ -90,13 +89,12 @@ class CRCo(Method):
         decay_power: float | None = None,
         **options: Any,
     ) -> None:
-        # An open set keeps the shared rates. Higher ones make its unknown images confident, and so pass for known.
-        shared_rates = options.get("setting") == "open"
-        if decay_power is None:
-            decay_power = DECAY_POWER if shared_rates else 0.0
-        if options.get("lr") is None and options.get("optimizer", "sgd") == "sgd" and not shared_rates:
-            options["lr"] = 0.03
-        super().__init__(model, decay_power=decay_power, **options)  # after the rates, so that `hparams` has them
+        super().__init__(model, **options)
+        # Chosen for SGD. In an open set they would make the unknown images confident, and so pass for known.
+        if self.optimizer == "sgd" and self.setting != "open":
+            self.lr, self.decay_power = 0.03 if self.lr is None else self.lr, 0.0
+        if decay_power is not None:
+            self.decay_power = decay_power
         check_choice("baseline", baseline, ("im", "aad", None))
         check_choice("labels_from", labels_from, ("student", "teacher", "prediction"))
         check_choice("similarity", similarity, ("relationship", "features"))

@@ -54,7 +54,7 @@ class ClassifierModule(LightningModule):
         backbone_factor: float = 0.1,
         weight_decay: float | None = None,
         optimizer: optimisers.OptimizerChoice = "sgd",
-        decay_power: float = optimisers.DECAY_POWER,
+        decay_power: float = 0.75,
         decay_rate: float = 10.0,
         views: Views | None = None,
         setting: Setting = "closed",

@@ -14,11 +14,10 @@ NAMED: dict[Any, Callable[..., Optimizer]] = {
     "adam": partial(torch.optim.Adam, lr=1e-2),
     "relative": partial(torch.optim.Adam, lr=3e-2),
 }
-DECAY_POWER = 0.75
 SMALLEST_SCALE = 1e-2  # so that a tensor of zeros still moves
 
 
-def decay(progress: float, power: float = DECAY_POWER, rate: float = 10.0) -> float:
+def decay(progress: float, power: float = 0.75, rate: float = 10.0) -> float:
     """(1 + rate × progress)^−power, where progress goes from 0 to 1 over the run."""
     return (1 + rate * progress) ** -power
 

@@ -95,9 +95,9 @@ def test_the_rates_at_each_step(arguments, rates, factor, weight_decay):
 
 
 @pytest.mark.parametrize(("optimizer", "rate"), [("adam", 1e-2), (partial(torch.optim.SGD, lr=2e-4), 2e-4)])
-def test_crcos_higher_rate_is_for_the_default_optimiser_alone(optimizer, rate):
+def test_crcos_own_rates_are_for_the_default_optimiser_alone(optimizer, rate):
     method = tiny.fit(CRCo(tiny.model(), prior="uniform", optimizer=optimizer))
-    assert method.trainer.optimizers[0].param_groups[1]["lr"] == pytest.approx(rate)
+    assert method.trainer.optimizers[0].param_groups[1]["lr"] == pytest.approx(rate * 11**-0.75)
 
 
 @pytest.mark.parametrize(
@@ -109,8 +109,10 @@ def test_crcos_rate_decays_in_an_open_set_or_when_asked(arguments, last):
 
 
 @pytest.mark.parametrize(
-    ("arguments", "rates"), [({}, (0.03, 0.0)), ({"lr": None}, (0.03, 0.0)), ({"setting": "open"}, (None, 0.75))]
+    ("change", "rates"),
+    [({}, (0.03, 0.0)), ({"setting": "open"}, (None, 0.75)), ({"optimizer": "adam"}, (None, 0.75))],
 )
-def test_crco_logs_the_rates_that_it_chose(arguments, rates):
-    logged = CRCo(tiny.model(), **arguments).hparams
-    assert (logged["lr"], logged["decay_power"]) == rates
+def test_a_loaded_crco_picks_its_rates_afresh(change, rates, tmp_path):
+    tiny.fit(CRCo(tiny.model(), prior="uniform")).trainer.save_checkpoint(tmp_path / "last.ckpt")
+    loaded = CRCo.load_from_checkpoint(tmp_path / "last.ckpt", **change)
+    assert (loaded.lr, loaded.decay_power) == rates
