@@ -95,7 +95,9 @@ def main(arguments=None):
     options = parser.parse_args(arguments)
 
     size, guide = options.image_size, None if options.guide == "none" else options.guide
-    crop = [transforms.Resize(size * 8 // 7), transforms.RandomCrop(size), transforms.RandomHorizontalFlip()]
+    resize = size * 8 // 7
+    preprocessing = {"image_size": size, "resize": resize, "interpolation": "bilinear", **NORMALISATION}
+    crop = [transforms.Resize(resize), transforms.RandomCrop(size), transforms.RandomHorizontalFlip()]
     augment = transforms.Compose([*crop, transforms.ToTensor(), transforms.Normalize(**NORMALISATION)])
     amazon = ImageFolder(options.root / "amazon/images", augment)
     print("| Model | Before | After |\n|---|--:|--:|")
@@ -107,7 +109,7 @@ def main(arguments=None):
             build, rate = MODELS[name]
             network, part = build(len(amazon.classes))
             train(network, part, rate, amazon, options.source_epochs)
-            model = Classifier.wrap(network, amazon.classes, image_size=size, **NORMALISATION)
+            model = Classifier.wrap(network, amazon.classes, **preprocessing)
             result = adapt(model, photos, Path(temporary) / name, guide=guide, lr=options.lr)
             truth = torch.tensor([labels[path] for path in result.paths])
             before, after = (100 * (it.predictions == truth).float().mean() for it in (result.before, result.after))

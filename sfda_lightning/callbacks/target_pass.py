@@ -47,8 +47,8 @@ class TargetPass(State):
     @torch.no_grad()
     def _run(self, method: "Method") -> Outputs:
         trainer = method.trainer
-        loader = self._loader = self._loader or method.data.target_dataloader()
         method.guard.check(method)
+        loader = self._loader = self._loader or method.data.target_dataloader()
         make_equal(method.model.buffers(), trainer)
         modes = {module: module.training for module in method.model.modules()}
         method.model.eval()

@@ -18,7 +18,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from sfda_lightning import Classifier, Views, data
 from sfda_lightning.callbacks import Guide, NonFiniteError
 from sfda_lightning.experiments import records
-from sfda_lightning.experiments.methods import defaults, method_class
+from sfda_lightning.experiments.methods import defaults, method_class, own_code
 from sfda_lightning.experiments.records import Record
 from sfda_lightning.experiments.run import Cell, Run, Stage, digest
 from sfda_lightning.experiments.tracking import Tracking
@@ -118,6 +118,8 @@ class Runner:
             return None
         record = records.read(path)
         self._refuse_other_files(path, record["files"], self._at_hand(run, "source") | self._at_hand(run, "target"))
+        if own_code(run.target.method):  # its key covers its defaults, and it may fix arguments of its base
+            return record
         present = plain(defaults(run.target.method) | run.target.options | _views(run.target))
         # A default of None is worked out during the fit, so it cannot be compared.
         if changed := {name: was for name, was in record["arguments"].items() if present.get(name) not in (None, was)}:
@@ -179,7 +181,8 @@ class Runner:
             [metrics] = trainer.test(module, images, verbose=False)
         return {
             "settings": asdict(run),
-            "arguments": dict(module.hparams),
+            "arguments": dict(module.hparams)
+            | {"lr": module.lr, "decay_power": module.decay_power},  # CRCo picks its own
             "versions": records.versions(),
             "device": f"{trainer.world_size} x {trainer.strategy.root_device.type}",
             "files": files,

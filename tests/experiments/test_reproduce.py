@@ -50,7 +50,7 @@ def test_a_method_of_ones_own_is_a_row_and_runs_again_once_edited(command, recip
         subprocess.run([sys.executable, SCRIPT, *command("--methods", "shot", "mine")], check=True)
         return records_in(tmp_path / "out")
 
-    code = (SCRIPT.parent / "own_method.py").read_text()
+    code = (SCRIPT.parent / "own_method.py").read_text().replace("(model, **", "(model, decay_rate=5, **")
     (tmp_path / "mine.py").write_text(code)
     recipe_file.write_text(recipe_file.read_text() + 'rows.mine = { method = "mine:NRC", neighbours = 2 }')
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
@@ -58,7 +58,7 @@ def test_a_method_of_ones_own_is_a_row_and_runs_again_once_edited(command, recip
     (tmp_path / "mine.py").write_text(code.replace('"neighbours":', '"renamed":'))
     [added] = [record for name, record in reproduce().items() if name not in first]
     assert (added["settings"]["target"]["method"], added["arguments"]["neighbours"]) == ("mine:NRC", 2)
-    assert "epoch/renamed" in added["epochs"][-1]
+    assert added["arguments"]["decay_rate"] == 5 and "epoch/renamed" in added["epochs"][-1]
     assert "| mine " in next((tmp_path / "out/tables").glob("*.md")).read_text()
 
 

@@ -33,6 +33,10 @@ def leftovers(out):
     return [path for path in (out / "unfinished").iterdir() if path.suffix != ".lock"]
 
 
+def test_a_record_has_the_rates_that_crco_picked(recipe, runner):
+    assert runner().record(one(recipe, "crco"))["arguments"].items() >= {"lr": 0.03, "decay_power": 0.0}.items()
+
+
 def test_one_source_model_serves_all_and_nothing_runs_twice(recipe, runner, steps):
     runs = recipe.runs(rows=["source", "shot"], precision="32-true")
     results = runner().run_all(runs)
