@@ -179,10 +179,10 @@ class Runner:
         with self._logger(name, run.target.method, asdict(run) | {"key": run.key}) as logger:
             trainer = self._fit(run, run.target, self._checkpoint(run.key, files), module, images, logger)
             [metrics] = trainer.test(module, images, verbose=False)
+        rates = {"lr": module.lr, "decay_power": module.decay_power}  # CRCo picks its own
         return {
             "settings": asdict(run),
-            "arguments": dict(module.hparams)
-            | {"lr": module.lr, "decay_power": module.decay_power},  # CRCo picks its own
+            "arguments": dict(module.hparams) | rates,
             "versions": records.versions(),
             "device": f"{trainer.world_size} x {trainer.strategy.root_device.type}",
             "files": files,
@@ -214,7 +214,7 @@ class Runner:
         return trainer
 
     def _module(self, run: Run, stage: Stage, model: Classifier) -> ClassifierModule:
-        options = stage.options | _views(stage) | {"seed": run.seed}
+        options: dict[str, Any] = stage.options | _views(stage) | {"seed": run.seed}
         if "guide" in options:
             options["guide"] = Guide(stage.options["guide"], cache=self.out / "guides")
         return method_class(stage.method)(model, **options)
