@@ -100,6 +100,7 @@ def adapt(
     before = _outputs(trainer, module, data)
     with suppress(NonFiniteError), warnings.catch_warnings():  # the guard has gone back to sound weights
         warnings.filterwarnings("ignore", "Checkpoint directory .* exists|.*does not have many workers")
+        warnings.filterwarnings("ignore", "Total length of `list`")  # unlabelled images have no validation
         trainer.fit(module, data, ckpt_path=checkpoint if checkpoint.exists() else None)
     after = _outputs(trainer, module, data)
 

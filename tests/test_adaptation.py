@@ -143,3 +143,9 @@ def test_wandb_gets_curves_and_the_model_but_no_photo(tmp_path, photos, out, mon
     [files] = [logged.artifacts[name] for name, kind in logged.artifact_types.items() if kind == "model"]
     assert files["model.safetensors"].read_bytes() == (out / "model.safetensors").read_bytes()
     assert not any(name.endswith(".html") or b"000.png" in file.read_bytes() for name, file in logged.uploads().items())
+
+
+def test_an_unlabelled_folder_is_no_cause_for_a_warning(photos, out, no_report, recwarn):
+    run(photos, out)
+    messages = [str(warning.message) for warning in recwarn if issubclass(warning.category, UserWarning)]
+    assert [message for message in messages if "GPU available but not used" not in message] == []
