@@ -9,14 +9,16 @@ import pytest
 import timm
 import torch
 
-from examples import adapt_folder, stress, trained_elsewhere
+from examples import adapt_folder, stand_in_trees, stress, trained_elsewhere
 from examples.own_method import NRC
-from sfda_lightning import Classifier, CRCo, Views
-from sfda_lightning.data import Office31DataModule
+from sfda_lightning import Classifier, CRCo, Views, predict
+from sfda_lightning.data import Office31DataModule, OfficeHomeDataModule
+from sfda_lightning.recipes import Recipe
 from sfda_lightning.reporting import read_predictions
 from sfda_lightning.testing.toys import CLASSES, differing, toy_model
 from tests.functional import naive
 from tests.methods import tiny
+from tests.toy_guide import ToyGuide
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
@@ -149,3 +151,30 @@ def test_the_stress_table_shows_gains_and_gaps(tmp_path, capsys):
     (tmp_path / "stress/amazon-webcam-long-tail-shot-draw0-most800-epochs5.json").write_text(json.dumps(result))
     stress.main(["--out", str(tmp_path), "--rows", "shot", "aad"])
     assert "| amazon → webcam | long tail | 50 | 50.0 | +25.0 | – |" in capsys.readouterr().out
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_each_kind_of_stress_row_starts_from_the_source_models_score(tmp_path, write_photos, monkeypatch):
+    write_photos(tmp_path / "amazon", labelled=True)
+    photos = write_photos(tmp_path / "webcam", labelled=True, seed=1)
+    recipe = Recipe.load("office31-small").changed(backbone="test_resnet", image_size=16, pretrained=False)
+    monkeypatch.setattr(Recipe, "load", lambda name: recipe)
+    monkeypatch.setattr(stress, "Guide", ToyGuide)
+    options = f"--root {tmp_path} --out {tmp_path}/runs --tasks amazon:webcam --epochs 1 --rows adapt guide-labels shot"
+    stress.main([*options.split(), "--cases", "whole target"])
+
+    [model] = tmp_path.glob("runs/sources/*.safetensors")
+    predict(model, photos, out=tmp_path / "source.csv")
+    right = sum(Path(path).parent.name == name for path, name, _ in read_predictions(tmp_path / "source.csv"))
+    results = [json.loads(path.read_text()) for path in tmp_path.glob("runs/stress/*.json")]
+    assert [(result["scored"], result["right_before"]) for result in results] == [(24, right)] * 3
+    [guided] = tmp_path.glob("runs/stress/*guide-labels*.json")
+    assert json.loads(guided.read_text())["right_after"] >= 20  # the toy guide sees the colour, which is the class
+
+
+def test_a_stand_in_tree_has_the_published_counts(tmp_path):
+    stand_in_trees.build_office_home(tmp_path, None, stand_in_trees.make_squares(tmp_path / "squares"))
+    shared = OfficeHomeDataModule.benchmark.classes[:25]
+    assert stand_in_trees.check(OfficeHomeDataModule(tmp_path, "Art"), 2_427, 65)
+    assert stand_in_trees.check(OfficeHomeDataModule(tmp_path, "Art", classes=shared), 1_089, 25)
+    assert not stand_in_trees.check(OfficeHomeDataModule(tmp_path, "Art", classes=shared), 1_090, 25)
