@@ -1,0 +1,76 @@
+"""What the first release wrote still opens, whole, and resumes to the weights that the release ended with."""
+
+import gzip
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from sfda_lightning import Classifier
+from sfda_lightning.data import ImageFolderDataModule
+from sfda_lightning.experiments import Runner, Table
+from sfda_lightning.recipes import Recipe
+from sfda_lightning.testing.toys import differing, quiet_trainer
+from tests.stored import scenes
+
+STORED = Path(__file__).parent / "v1"
+EXPECTED = load_file(STORED / "expected.safetensors")
+
+
+def resume(name, folder, **options):
+    method = scenes.method(name, scenes.load_model(STORED), **options)
+    trainer = quiet_trainer(max_epochs=scenes.EPOCHS, callbacks=scenes.watchers(name, folder))
+    data = ImageFolderDataModule(scenes.write_images(folder / "images"), batch_size=8)
+    trainer.fit(method, data, ckpt_path=STORED / f"{name}.ckpt")
+    return method
+
+
+@pytest.mark.parametrize("name", ["custom", "transformers", "timm"])
+def test_a_model_file_gives_its_logits(name, tmp_path):
+    path = STORED / f"{name}.safetensors"
+    if name == "timm":
+        path = tmp_path / path.name
+        path.write_bytes(gzip.decompress((STORED / f"{path.name}.gz").read_bytes()))
+    model = Classifier.load(path, module=scenes.network() if name == "custom" else None)
+    assert (model.classes, model.preprocessing.image_size, model.preprocessing.resize) == (scenes.CLASSES, 16, 18)
+    torch.testing.assert_close(model(scenes.pattern(2, 3, 16, 16)), EXPECTED[f"logits/{name}"], atol=1e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("name", scenes.METHODS)
+def test_a_checkpoint_opens(name):
+    saved, made = torch.load(STORED / f"{name}.ckpt"), scenes.method(name, scenes.load_model(STORED))
+    loaded = type(made).load_from_checkpoint(STORED / f"{name}.ckpt", module=scenes.network())
+    assert differing(loaded.state_dict(), saved["state_dict"]) == []
+    for argument in ("seed", "setting", "optimizer", "prior", "baseline"):
+        assert getattr(loaded, argument, None) == getattr(made, argument, None)
+    assert loaded.views.flip  # that release's default
+
+
+@pytest.mark.parametrize("name", scenes.METHODS)
+def test_a_checkpoint_resumes_to_the_same_end(name, tmp_path):
+    method = resume(name, tmp_path)
+    weights = method.model.state_dict()
+    assert [epoch["step"] for epoch in method.history.epochs] == [3, 6]
+    torch.testing.assert_close(dict(weights), {key: EXPECTED[f"{name}/{key}"] for key in weights}, atol=1e-5, rtol=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore:Office-.* images, but")
+def test_records_fill_a_table_and_nothing_runs_again(tmp_path):
+    for domain in ("amazon", "webcam"):
+        scenes.write_images(tmp_path / "office31" / domain)
+    shutil.copytree(STORED / "records", tmp_path / "runs/records")
+    (tmp_path / "tiny.toml").write_text(scenes.RECIPE)
+    recipe = Recipe.load(tmp_path / "tiny.toml")
+    runs = recipe.runs(["A:W"], ["source", "shot", "crco"], precision="32-true")
+    results = Runner(tmp_path / "office31", tmp_path / "runs").run_all(runs)
+    assert results.checked and not results.failures and not (tmp_path / "runs/sources").exists()
+
+    stored = [json.loads(path.read_text()) for path in (STORED / "records").iterdir()]
+    stored = {record["settings"]["target"]["method"]: record for record in stored}
+    for (cell, record), line in zip(results.records.items(), Table(recipe, results).lines, strict=True):
+        was = stored[runs[cell].target.method]
+        assert all(record[field] == was[field] for field in ("metrics", "per_class", "epochs", "files", "versions"))
+        assert line.figures["A→W"].mean == pytest.approx(100 * was["metrics"]["accuracy"])
