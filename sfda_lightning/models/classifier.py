@@ -1,7 +1,8 @@
 """The model that every method trains."""
 
+import copy
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, Self
 
 import torch
@@ -9,8 +10,10 @@ from torch import Tensor, nn
 
 from sfda_lightning.models import headless, layers, libraries, model_file, onnx_export, shot_files, wrapping
 from sfda_lightning.models.architecture import Architecture
-from sfda_lightning.models.model_file import Description, class_names
+from sfda_lightning.models.model_file import Description, absent_names, class_names
 from sfda_lightning.models.preprocessing import Preprocessing, per_channel, resize_for
+
+ABSENT_OFFSET = -1e4  # a probability of exactly 0, yet finite, even in fp16, so that 0 * log(p) is 0
 
 
 class Classifier(nn.Module):
@@ -21,6 +24,7 @@ class Classifier(nn.Module):
 
     mean: Tensor
     std: Tensor
+    _offsets: Tensor
     _compile_options: dict[str, Any] | None = None
 
     def __init__(self, encoder: nn.Module, bottleneck: nn.Module, head: nn.Module, description: Description) -> None:
@@ -34,7 +38,26 @@ class Classifier(nn.Module):
         self.weights_tag = description.weights_tag
         for name in ("mean", "std"):
             self.register_buffer(name, torch.tensor(getattr(self.preprocessing, name)).view(3, 1, 1), persistent=False)
+        self.absent = description.absent
         self.architecture.arrange(encoder)
+
+    @property
+    def absent(self) -> list[str]:
+        """The classes that are never predicted. Assign a list of names; `[]` gives them all back."""
+        return [self.classes[index] for index in self._absent_indices]
+
+    @absent.setter
+    def absent(self, names: Iterable[str]) -> None:
+        absent = set(absent_names(names, self.classes))
+        self._absent_indices = [index for index, name in enumerate(self.classes) if name in absent]
+        with torch.inference_mode(False):  # or DDP could not write to the buffer
+            offsets = self.mean.new_tensor([ABSENT_OFFSET if name in absent else 0 for name in self.classes])
+        self.register_buffer("_offsets", offsets, persistent=False)
+
+    @property
+    def allowed(self) -> Tensor:
+        """For each class, whether it can be predicted."""
+        return self._offsets == 0
 
     def features(self, images: Tensor) -> Tensor:
         """What the head sees. Only the encoder runs in mixed precision."""
@@ -45,9 +68,10 @@ class Classifier(nn.Module):
             return self.bottleneck(encoded.to(self.mean.dtype))
 
     def classify(self, features: Tensor) -> Tensor:
-        """Logits for features, never in mixed precision."""
+        """Logits for features, never in mixed precision. Those of absent classes are lowered by 10,000."""
         with torch.autocast(features.device.type, enabled=False):
-            return self.head(features.to(self.mean.dtype))
+            logits = self.head(features.to(self.mean.dtype))
+            return logits + self._offsets if self._absent_indices else logits
 
     def forward(self, images: Tensor) -> Tensor:
         return self.classify(self.features(images))
@@ -148,7 +172,8 @@ class Classifier(nn.Module):
 
     def describe(self) -> str:
         """Everything but the weights, as JSON."""
-        return Description(self.architecture, class_names(self.classes), self.preprocessing, self.weights_tag).to_json()
+        classes = class_names(self.classes)
+        return Description(self.architecture, classes, self.preprocessing, self.weights_tag, self.absent).to_json()
 
     @classmethod
     def from_description(cls, text: str, module: nn.Module | None = None) -> Self:
@@ -173,14 +198,21 @@ class Classifier(nn.Module):
         """A copy of a wrapped network in its original class, with the present weights. It takes normalised images."""
         if not isinstance(self.encoder, headless.Headless):
             raise ValueError("Only a model from Classifier.wrap has an original class. Use save or export_onnx.")
-        return headless.join(self.encoder, self.head)
+        return headless.join(self.encoder, self._exported_head())
 
     def export_shot(self, folder: str | os.PathLike[str]) -> None:
         """Write a ResNet from `from_shot` or `from_timm` as SHOT's three files. It overwrites none."""
         layout = self.architecture
         if layout.head or layout.wide_neck or layout.name.partition(".")[0] not in shot_files.RESNETS.values():
             raise ValueError("SHOT's files hold only a plain ResNet with a bottleneck. Use save or export_onnx.")
-        shot_files.write(folder, self.state_dict())
+        shot_files.write(folder, self.state_dict() | self._exported_head().state_dict(prefix="head."))
+
+    def _exported_head(self) -> nn.Module:
+        """A copy of the head that rules out the absent classes by itself."""
+        head = copy.deepcopy(self.head)
+        if self._absent_indices:
+            head.bias = nn.Parameter(head.bias.detach() + self._offsets)
+        return head
 
     def export_onnx(self, path: str | os.PathLike[str], photos: bool = False) -> None:
         """Write an ONNX model from `images` to `logits`, for any batch size and with the normalisation inside.

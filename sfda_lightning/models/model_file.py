@@ -3,8 +3,8 @@
 import json
 import os
 from collections import Counter
-from collections.abc import Iterable, Mapping
-from dataclasses import asdict, dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
@@ -15,7 +15,7 @@ from sfda_lightning.files import atomic
 from sfda_lightning.models.architecture import Architecture
 from sfda_lightning.models.preprocessing import Preprocessing
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 METADATA_KEY = "sfda_lightning"
 
 
@@ -27,9 +27,14 @@ class Description:
     classes: list[str]
     preprocessing: Preprocessing
     weights_tag: str | None
+    absent: list[str] = field(default_factory=list)
 
     def to_json(self) -> str:
-        return json.dumps({"format_version": FORMAT_VERSION, **asdict(self)})
+        fields = asdict(self)
+        if self.absent:  # a reader of version 1 would predict these classes, so it has to refuse the file
+            return json.dumps({"format_version": 2, **fields})
+        del fields["absent"]
+        return json.dumps({"format_version": 1, **fields})
 
     @classmethod
     def from_json(cls, text: str) -> "Description":
@@ -45,6 +50,7 @@ class Description:
                 class_names(fields["classes"]),
                 Preprocessing(**fields["preprocessing"]),
                 fields["weights_tag"],
+                absent_names(fields.get("absent", []), fields["classes"]),
             )
         except (json.JSONDecodeError, KeyError, TypeError) as error:
             raise ValueError(f"The model's description is damaged ({error!r}). Save the model again.") from error
@@ -62,6 +68,18 @@ def class_names(classes: Iterable[str]) -> list[str]:
     if len(names) < 2:
         raise ValueError(f"A classifier needs at least two classes, but got {names}.")
     return [str(name) for name in names]
+
+
+def absent_names(absent: Iterable[str], classes: Sequence[str]) -> list[str]:
+    """The names in the order of `classes`, checked: each is a class, and a class is left."""
+    if isinstance(absent, str | Mapping) or not isinstance(absent, Iterable):
+        raise TypeError(f"absent must be a list of class names, not {absent!r}.")
+    names = set(absent)
+    if unknown := names.difference(classes):
+        raise ValueError(f"absent names {sorted(unknown, key=str)}, which are not among the model's classes.")
+    if len(names) == len(classes):
+        raise ValueError("absent names every class. Leave at least one to predict.")
+    return [name for name in classes if name in names]
 
 
 def write(path: str | os.PathLike[str], description: str, weights: Mapping[str, Tensor]) -> None:

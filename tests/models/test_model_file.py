@@ -97,7 +97,7 @@ def test_a_missing_weight(path):
 
 
 @pytest.mark.parametrize(
-    ("text", "message"), [('{"format_version": 2}', "Upgrade"), ('{"format_version": 1}', "damaged"), ("{", "damaged")]
+    ("text", "message"), [('{"format_version": 3}', "Upgrade"), ('{"format_version": 1}', "damaged"), ("{", "damaged")]
 )
 def test_an_unreadable_description(text, message):
     with pytest.raises(ValueError, match=message):
