@@ -2,9 +2,12 @@
 
 import hashlib
 import os
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
+from contextlib import suppress
+from functools import partial
+from multiprocessing.context import get_spawning_popen
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -14,13 +17,14 @@ from torch.utils.data import DataLoader
 
 from sfda_lightning.data.batch import UNLABELLED, Batch
 from sfda_lightning.data.cache import Decoder, ImageCache
+from sfda_lightning.data.contents import THREADS, Content, FileVersion, read_contents, read_unchanged
 from sfda_lightning.data.decoding import read_image
 from sfda_lightning.data.loaders import TrainingLoader, ordered_loader
 from sfda_lightning.data.names import examples, match_names
+from sfda_lightning.distributed import gather_objects
 from sfda_lightning.models import Preprocessing
 
 CACHE_GB = 40.0
-MAX_THREADS = 8
 
 
 class Entry(NamedTuple):
@@ -29,7 +33,7 @@ class Entry(NamedTuple):
     path: str  # as people see it
     label: str | int | None  # a name, or a position in the model's classes
     source: str | int  # what the reader takes
-    identity: str  # tells images apart without regard to label or location
+    identity: str  # without regard to label or location: a file's name and size, or else a hash of the pixels
     version: Hashable  # changes whenever the pixels may have
     test_only: bool = False
 
@@ -63,7 +67,7 @@ class LabelledImages:
 class DomainDataModule(LightningDataModule):
     """One domain's images, at the size and in the class order of the model that they are given to.
 
-    A subclass writes `list_images`.
+    It lists them at their first use, and keeps that listing until `relist`. A subclass writes `list_images`.
 
     Args:
         classes: Keep only the images of these classes.
@@ -91,7 +95,9 @@ class DomainDataModule(LightningDataModule):
         self.chosen_classes = checked_classes(classes)
         self.holdout, self.batch_size, self.num_workers, self.cache_gb = holdout, batch_size, num_workers, cache_gb
         self._listed: Domain | None = None
-        self._labels = np.empty(0, np.int64)
+        self._pinned: dict[Any, Content] | None = None
+        self._hashed: dict[Any, Content] = {}  # outlasts a listing, so that a file's version is hashed once
+        self._labels: np.ndarray | None = None  # None until this listing is bound to a model
         self._cache: ImageCache | None = None
         self._cache_key: object = None
 
@@ -101,7 +107,11 @@ class DomainDataModule(LightningDataModule):
 
     def reader(self) -> tuple[Decoder, int]:
         """A picklable function from an entry's source to its pixels, and how many threads may call it at once."""
-        return read_image, min(os.cpu_count() or 1, MAX_THREADS)
+        return read_image, THREADS
+
+    def relist(self) -> None:
+        """Forget the listing, so that the next use sees the images as they are by then. Not for use in mid-run."""
+        self._listed = self._pinned = self._labels = None
 
     @property
     def classes(self) -> list[str]:
@@ -135,41 +145,47 @@ class DomainDataModule(LightningDataModule):
 
     @property
     def fingerprint(self) -> str:
-        """A hash of the training images' file names and sizes, in order. Folders are left out: they are labels."""
-        identities = [entry.identity for entry in self._entries(self._domain.training)]
-        return hashlib.sha256(os.fsencode("\n".join(identities))).hexdigest()
+        """A hash of the training images' file names and bytes, in order. Folders are left out: they are labels."""
+        entries = self._entries(self._domain.training)
+        return _hash(entry.identity + self._digest(entry) for entry in entries)
+
+    @property
+    def listing_fingerprint(self) -> str:
+        """Like `fingerprint`, but of names and sizes alone. Checkpoints and run records of format 1 hold this one."""
+        return _hash(entry.identity for entry in self._entries(self._domain.training))
 
     @property
     def versions(self) -> list[tuple[str | int, Hashable]]:
         """Where each training image is, and something that changes whenever its pixels may have."""
-        return [(entry.source, entry.version) for entry in self._entries(self._domain.training)]
+        return self._versions(self._entries(self._domain.training))
 
     @property
     def scoring_images(self) -> LabelledImages:
         """The images behind `predict_dataloader`. One rank alone may read them."""
-        return LabelledImages(self._bound_cache, self._domain.scoring, self._labels)
+        return self._images(self._domain.scoring)
 
     @property
     def training_images(self) -> tuple[LabelledImages, list[str]]:
         """The images behind `target_dataloader`, and their paths. One rank alone may read them."""
         rows = self._domain.training
-        return LabelledImages(self._bound_cache, rows, self._labels), [entry.path for entry in self._entries(rows)]
+        return self._images(rows), [entry.path for entry in self._entries(rows)]
 
     def setup(self, stage: str) -> None:
         if self.trainer is None:
-            self._listed = self._split()
+            self._domain  # noqa: B018 (reports missing images)
             return
         module: Any = self.trainer.lightning_module
         self.bind(module.model, module.setting)
+        if len(set(gather_objects(self.fingerprint, self.trainer))) > 1 and self._contents:
+            raise RuntimeError("The processes found different image files. Give each the same, and let none change.")
         # The ranks decode together, so if one of them must start afresh, all do.
         if self.trainer.strategy.reduce_boolean_decision(not self._bound_cache.checked.any(), all=False):
             self._cache = self._empty_cache(module.model)
 
     def bind(self, model: Any, setting: str = "closed") -> None:
-        """List the images afresh and take classes and preprocessing from `model`. A Trainer does this in `setup`."""
-        self._listed = self._split()
+        """Take classes and preprocessing from `model`. A Trainer does this in `setup`."""
         self._labels = self._numbered_labels(model.classes, setting)
-        key = (model.preprocessing, [(entry.source, entry.version) for entry in self._listed.entries])
+        key = (model.preprocessing, self._versions(self._domain.entries))
         if key != self._cache_key:
             self._cache, self._cache_key = self._empty_cache(model), key
 
@@ -182,8 +198,8 @@ class DomainDataModule(LightningDataModule):
         """One ordered pass over all the training images: the model's, or decoded afresh for another encoder."""
         if preprocessing is None:
             return self._ordered_loader(self._domain.training)
-        uncached = ImageCache(self._bound_cache.sources, self.reader()[0], preprocessing, budget=0)
-        images = LabelledImages(uncached, self._domain.training, self._labels)
+        uncached = ImageCache(self._bound_cache.sources, self._bound_cache.read, preprocessing, budget=0)
+        images = self._images(self._domain.training, uncached)
         return ordered_loader(images, self.batch_size, self.num_workers, self._trainer)
 
     def val_dataloader(self) -> DataLoader | list[DataLoader]:
@@ -204,6 +220,10 @@ class DomainDataModule(LightningDataModule):
         self.teardown("fit")
 
     def __getstate__(self) -> dict[str, Any]:
+        if get_spawning_popen() is not None:
+            # A listing that a spawned process makes ends with it, and the next run would make another.
+            with suppress(Exception):  # the files may await `prepare_data`; if not, `setup` raises this again
+                self._contents  # noqa: B018
         return self.__dict__ | {"trainer": None}  # it holds running loaders, and attaches itself for every run
 
     @property
@@ -214,7 +234,7 @@ class DomainDataModule(LightningDataModule):
 
     @property
     def _bound_cache(self) -> ImageCache:
-        if self._cache is None:
+        if self._cache is None or self._labels is None:
             raise RuntimeError("Images are read at a model's size. Pass the data to a Trainer, or call bind(model).")
         return self._cache
 
@@ -225,6 +245,14 @@ class DomainDataModule(LightningDataModule):
         return self._listed
 
     @property
+    def _contents(self) -> dict[Any, Content]:
+        """What the listed files held when they were first read, which every later read is held to."""
+        if self._pinned is None:
+            files = [str(entry.source) for entry in self._domain.entries if isinstance(entry.version, FileVersion)]
+            self._pinned = self._hashed = read_contents(files, self._hashed)
+        return self._pinned
+
+    @property
     def _can_score(self) -> bool:
         return any(entry.label is not None for entry in self._entries(self._domain.scoring))
 
@@ -232,13 +260,25 @@ class DomainDataModule(LightningDataModule):
         entries = self._domain.entries
         return [entries[row] for row in rows.tolist()]
 
+    def _digest(self, entry: Entry) -> str:
+        """Empty where the image is not a file."""
+        content = self._contents.get(entry.source)
+        return content.digest if content else ""
+
+    def _versions(self, entries: list[Entry]) -> list[tuple[str | int, Hashable]]:
+        return [(entry.source, self._digest(entry) or entry.version) for entry in entries]
+
     def _empty_cache(self, model: Any) -> ImageCache:
         sources = [entry.source for entry in self._domain.entries]
-        return ImageCache(sources, self.reader()[0], model.preprocessing, self.cache_gb * 1e9)
+        read = partial(read_unchanged, self.reader()[0], self._contents)
+        return ImageCache(sources, read, model.preprocessing, self.cache_gb * 1e9)
+
+    def _images(self, rows: np.ndarray, cache: ImageCache | None = None) -> LabelledImages:
+        return LabelledImages(cache or self._bound_cache, rows, cast(np.ndarray, self._labels))
 
     def _decoded(self, rows: np.ndarray) -> LabelledImages:
         self._bound_cache.fill(rows, self._trainer, threads=self.reader()[1])
-        return LabelledImages(self._bound_cache, rows, self._labels)
+        return self._images(rows)
 
     def _ordered_loader(self, rows: np.ndarray) -> DataLoader:
         return ordered_loader(self._decoded(rows), self.batch_size, self.num_workers, self._trainer)
@@ -288,6 +328,10 @@ def checked_classes(classes: Sequence[str] | None) -> list[str] | None:
     if isinstance(classes, str) or not len(classes) or len(set(classes)) < len(classes):
         raise ValueError(f"classes must be a list of distinct names, but is {classes!r}.")
     return [str(name) for name in classes]
+
+
+def _hash(lines: Iterable[str]) -> str:
+    return hashlib.sha256(os.fsencode("\n".join(lines))).hexdigest()
 
 
 def _names(entries: list[Entry]) -> set[str]:

@@ -68,10 +68,8 @@ class ImageCache:
             pool.shutdown(cancel_futures=True)  # so that Ctrl-C does not wait for the rest
 
         reports = gather_objects((problems, share[self.stored[share]]), trainer)
-        if problems := sorted({problem for found, _ in reports for problem in found}):
-            raise UnreadableImageError(
-                f"{len(problems)} image(s) cannot be read. Replace or remove them:\n  " + "\n  ".join(problems)
-            )
+        if unreadable := {problem for found, _ in reports for problem in found}:
+            raise UnreadableImageError.naming(unreadable)
         for rank in neighbours:
             self.stored[reports[rank][1]] = True
         self.checked[rows] = True

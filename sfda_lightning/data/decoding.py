@@ -1,5 +1,6 @@
 """From a file, or an image in memory, to 8-bit RGB pixels at a model's size."""
 
+from collections.abc import Collection
 from pathlib import Path
 
 import numpy as np
@@ -25,6 +26,10 @@ REFUSED_SUFFIXES = frozenset({
 
 class UnreadableImageError(ValueError):
     """One or more images cannot be decoded. The message names each with its cause."""
+
+    @classmethod
+    def naming(cls, problems: Collection[str]) -> "UnreadableImageError":
+        return cls(f"{len(problems)} image(s) cannot be read:\n  " + "\n  ".join(sorted(problems)))
 
 
 def read_image(path: str | Path, preprocessing: Preprocessing) -> Tensor:

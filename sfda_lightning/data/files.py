@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from sfda_lightning.data.base import Entry
+from sfda_lightning.data.contents import FileVersion
 from sfda_lightning.data.decoding import REFUSED_SUFFIXES, SUFFIXES
 from sfda_lightning.data.names import examples
 
@@ -49,12 +50,12 @@ def file_entries(root: Path, labelled_paths: Iterable[tuple[str, str | int | Non
     for path, label in labelled_paths:
         file = os.path.join(base, path)  # noqa: PTH118 (pathlib takes three times as long)
         try:
-            status = os.stat(file)  # noqa: PTH116
+            version = FileVersion.of(file)
         except (FileNotFoundError, NotADirectoryError):
             missing.append(path)
             continue
-        identity = f"{path.rpartition('/')[2]} {status.st_size}"
-        entries.append(Entry(path, label, file, identity, (status.st_size, status.st_mtime_ns, status.st_ctime_ns)))
+        identity = f"{path.rpartition('/')[2]} {version.size}"
+        entries.append(Entry(path, label, file, identity, version))
     if missing:
         raise missing_error(missing, len(missing) + len(entries), root)
     return entries

@@ -42,7 +42,8 @@ def file_hashes(side: str, images: DomainDataModule) -> dict[str, str]:
     """One hash of the training images, and one of every image with its label and split. Neither sees the root."""
     classes = set(map(normalised, images.classes))
     listed = ((normalised(str(entry.label)), entry.identity, entry.test_only) for entry in images.list_images())
-    return {side: images.fingerprint, f"{side}_labels": digest(sorted(row for row in listed if row[0] in classes))}
+    labels = digest(sorted(row for row in listed if row[0] in classes))
+    return {side: images.listing_fingerprint, f"{side}_labels": labels}
 
 
 def other_files(saved: dict[str, str], current: dict[str, str]) -> str | None:

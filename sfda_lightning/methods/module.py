@@ -126,7 +126,7 @@ class ClassifierModule(LightningModule):
         if self.trainer.world_size > 1:
             trainers.freeze_unused(self.model)
         self.train()
-        images = self.data.fingerprint
+        images = self.data.listing_fingerprint
         if self.global_step and images != self._fitted_images:
             trainers.start_over(self.trainer)
         self._fitted_images = images

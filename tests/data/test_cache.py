@@ -36,12 +36,13 @@ def test_an_image_is_decoded_once_for_each_size_and_not_in_setup(root, decodes):
     assert (everything(data).images.shape, len(decodes)) == ((6, 3, 2, 2), 12)
 
 
-def test_a_changed_file_is_read_again_even_at_the_same_size_and_date(root):
+def test_relisting_sees_a_changed_file_even_at_the_same_size_and_date(root):
     data, module = ImageFolderDataModule(root), Recorder("a")
     trainer().fit(module, data)
     before = (root / "a/2.jpg").stat()
     Image.new("RGB", (6, 5), (99,) * 3).save(root / "a/2.jpg", "BMP")
     os.utime(root / "a/2.jpg", ns=(before.st_atime_ns, before.st_mtime_ns))
+    data.relist()
     trainer().test(module, data, verbose=False)
     assert module.tested == [0, 1, 99, 3, 4, 5]
 

@@ -83,6 +83,7 @@ def test_the_fingerprint_and_the_cache_follow_the_pixels_alone():
     before = data.fingerprint
     assert DatasetDataModule(images).fingerprint == before
     images[1] = 50
+    data.relist()
     trainer().test(module, data, verbose=False)
     assert module.tested == [0, 50, 2, 3]
     assert data.fingerprint != before
