@@ -1,7 +1,8 @@
 """Adapt an image classifier to a folder of unlabelled photos.
 
   python examples/adapt_folder.py model.safetensors photos/ --out adapted/
-  python examples/adapt_folder.py weights.pt photos/ --out adapted/ --timm resnet18.tv_in1k --classes classes.txt
+  python examples/adapt_folder.py weights.pt photos/ --out adapted/ --timm resnet18.tv_in1k --classes classes.txt \\
+      --image-size 224
   python examples/adapt_folder.py my-hugging-face-model/ photos/ --out adapted/ --hugging-face
   python examples/adapt_folder.py adapted/model.safetensors new-photos/ --out new.csv --predict-only
 
@@ -37,7 +38,7 @@ def make_parser():
     kind("--shot", action="store_true", help="the model is a folder with SHOT's source_F.pt, source_B.pt, source_C.pt")
     add = group.add_argument
     add("--classes", type=Path, metavar="FILE", help="its class names in the order of its logits, one on each line")
-    add("--image-size", type=int, metavar="N", help="the size it was trained at, if its config does not say")
+    add("--image-size", type=int, metavar="N", help="the size it was trained at, unless it takes only one")
     add("--mean", type=float, nargs=3, metavar="X", help="its normalisation, for pixels in 0..1")
     add("--std", type=float, nargs=3, metavar="X")
 
@@ -46,7 +47,7 @@ def make_parser():
     add("--guide", default=DINOV2_SMALL, help="a timm encoder, or 'none' (default: %(default)s)")
     add("--epochs", type=int, metavar="N")
     add("--present", nargs="+", metavar="CLASS", help="the classes in the folder, if you know them")
-    add("--no-flip", action="store_true", help="never mirror images: for text and digits")
+    add("--flip", action=argparse.BooleanOptionalAction, default=False, help="mirror images, if that changes no class")
     add("--wandb", metavar="PROJECT", help="log the curves, the figures and the model to W&B")
     add("--upload-images", action="store_true", help="send W&B the report's thumbnails and file names too")
     return parser
@@ -89,7 +90,7 @@ def main(arguments=None):
 
             options |= {"logger": WandbLogger(project=args.wandb), "upload_images": args.upload_images}
         guide = None if args.guide.lower() == "none" or args.method == "aad" else args.guide
-        options |= {"method": METHODS[args.method], "guide": guide, "views": Views(flip=not args.no_flip)}
+        options |= {"method": METHODS[args.method], "guide": guide, "views": Views(flip=args.flip)}
         adapt(model, args.images, args.out, overwrite=args.overwrite, **options)
     print(f"Wrote {args.out}")
 
