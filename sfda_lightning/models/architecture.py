@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from sfda_lightning.models import headless, layers, libraries
+from sfda_lightning.models import adapters, headless, layers, libraries
 
 CUSTOM = "custom"
+MERGED = "merged_adapters"  # a custom network's only option
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,10 @@ class Architecture:
             backbone = libraries.timm_network(self.name, self.options)
             return backbone, *self.top(backbone, classes)
         if module is not None:
-            encoder, head = headless.split(headless.private_copy(module), self.head)
+            network = headless.private_copy(module)
+            if self.library != CUSTOM or self.options.get(MERGED):  # older files hold their adapters unmerged
+                network = adapters.merged(network)
+            encoder, head = headless.split(network, self.head)
             return encoder, nn.Identity(), head
         if self.library == CUSTOM:
             raise ValueError(

@@ -8,7 +8,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from sfda_lightning.models import headless, layers, libraries, model_file, onnx_export, shot_files, wrapping
+from sfda_lightning.models import adapters, headless, layers, libraries, model_file, onnx_export, shot_files, wrapping
 from sfda_lightning.models.architecture import Architecture
 from sfda_lightning.models.model_file import Description, absent_names, class_names
 from sfda_lightning.models.preprocessing import Preprocessing, per_channel, resize_for
@@ -148,6 +148,7 @@ class Classifier(nn.Module):
 
         Preprocessing comes from timm's config, a Hugging Face `processor` (by default the model's own) or torchvision's
         `weights`; the arguments after those override it. `classes` default to a Hugging Face model's `id2label`.
+        A network with a new head needs `image_size`, unless it takes only one. peft's adapters are merged.
         """
         if isinstance(module, Classifier):
             raise TypeError("This is a Classifier already. Use it as it is.")
@@ -167,6 +168,7 @@ class Classifier(nn.Module):
             )
         with torch.random.fork_rng(devices=[]):
             model = cls.from_timm(shot_files.resnet_name(weights), classes, image_size, False, bottleneck=width)
+        shot_files.refuse_unused(folder, weights.keys() - model.state_dict().keys())
         model_file.fill(model, weights, folder)
         return model.eval()
 
@@ -198,13 +200,19 @@ class Classifier(nn.Module):
         """A copy of a wrapped network in its original class, with the present weights. It takes normalised images."""
         if not isinstance(self.encoder, headless.Headless):
             raise ValueError("Only a model from Classifier.wrap has an original class. Use save or export_onnx.")
-        return headless.join(self.encoder, self._exported_head())
+        return adapters.merged(headless.join(self.encoder, self._exported_head()))
 
     def export_shot(self, folder: str | os.PathLike[str]) -> None:
         """Write a ResNet from `from_shot` or `from_timm` as SHOT's three files. It overwrites none."""
         layout = self.architecture
         if layout.head or layout.wide_neck or layout.name.partition(".")[0] not in shot_files.RESNETS.values():
             raise ValueError("SHOT's files hold only a plain ResNet with a bottleneck. Use save or export_onnx.")
+        normalisation = self.preprocessing.mean, self.preprocessing.std
+        if normalisation != shot_files.NORMALISATION or layout.options.get("global_pool", "avg") != "avg":
+            raise ValueError(
+                "SHOT's files are read with ImageNet's mean and std and with average pooling, and this model has "
+                "others. Use save or export_onnx."
+            )
         shot_files.write(folder, self.state_dict() | self._exported_head().state_dict(prefix="head."))
 
     def _exported_head(self) -> nn.Module:

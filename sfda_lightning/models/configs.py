@@ -140,11 +140,17 @@ def _acts_like(processor: Any, preprocessing: Preprocessing) -> bool:
     return bool(np.abs(theirs - ours).max() < 0.01 + 1 / side)  # a crop may round the other way
 
 
+def label_names(config: Any) -> list[str]:
+    """The class names in a Hugging Face config, unless they are its placeholders."""
+    labels = getattr(config, "id2label", None) or {}
+    names = [str(labels[index]) for index in sorted(labels, key=int)]
+    return [] if all(re.fullmatch(r"LABEL_\d+", name) for name in names) else names
+
+
 def classes_of(network: nn.Module, given: Sequence[str] | None, count: int) -> list[str]:
     """The caller's names for the `count` logits, or else those in a Hugging Face config."""
-    labels = getattr(getattr(network, "config", None), "id2label", None) or {}
-    own = [str(labels[index]) for index in sorted(labels, key=int)]
-    if len(own) != count or all(re.fullmatch(r"LABEL_\d+", name) for name in own):
+    own = label_names(getattr(network, "config", None))
+    if len(own) != count:
         own = []
     if given is None:
         if not own:

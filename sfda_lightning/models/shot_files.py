@@ -2,13 +2,14 @@
 
 import os
 import pickle
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from sfda_lightning.files import atomic
+from sfda_lightning.models.libraries import IMAGENET_CLASSES
 
 # For each file, how its keys start and how ours do.
 PREFIXES = {
@@ -18,6 +19,7 @@ PREFIXES = {
 }
 # By the number of blocks in the third stage, and of convolutions in a block.
 RESNETS = {(2, 2): "resnet18", (6, 2): "resnet34", (6, 3): "resnet50", (23, 3): "resnet101", (36, 3): "resnet152"}
+NORMALISATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
 def read(folder: str | os.PathLike[str]) -> dict[str, Tensor]:
@@ -26,12 +28,33 @@ def read(folder: str | os.PathLike[str]) -> dict[str, Tensor]:
         raise FileNotFoundError(f"{folder} has no {', '.join(missing)}. Give the folder that holds SHOT's three files.")
     weights: dict[str, Tensor] = {}
     for name, prefixes in PREFIXES.items():
-        state = {key.removeprefix("module."): value for key, value in _state_dict(Path(folder, name)).items()}
+        state = _state_dict(Path(folder, name))
+        if all(key.startswith("module.") for key in state):  # DataParallel's
+            state = _renamed(state, "module.", "")
+        _refuse(Path(folder, name), [key for key in state if not key.startswith(tuple(prefixes))])
         for theirs, ours in prefixes.items():
             weights |= _renamed(state, theirs, ours)
     if "head.weight_v" not in weights:
         raise ValueError(f"source_C.pt in {folder} must hold fc.weight_g, fc.weight_v and fc.bias.")
-    return {key: value for key, value in weights.items() if not key.startswith("encoder.fc.")}  # ImageNet's head
+    if weights.get("encoder.fc.weight", torch.empty(0)).shape[:1] == (IMAGENET_CLASSES,):
+        # ImageNet's head, which cannot have been in use: no ResNet's bottleneck takes 1,000 features.
+        return {key: value for key, value in weights.items() if key not in ("encoder.fc.weight", "encoder.fc.bias")}
+    return weights
+
+
+def refuse_unused(folder: str | os.PathLike[str], keys: Collection[str]) -> None:
+    """Refuse any of these keys from `read`, by its name in its file."""
+    for name, prefixes in PREFIXES.items():
+        for theirs, ours in prefixes.items():
+            _refuse(Path(folder, name), [theirs + key.removeprefix(ours) for key in keys if key.startswith(ours)])
+
+
+def _refuse(path: Path, unknown: Collection[str]) -> None:
+    if unknown:
+        raise ValueError(
+            f"{path} holds keys that SHOT's network does not have: {', '.join(sorted(unknown))}. Without them the "
+            "logits could be wrong. Build your own network, load the files into it, and pass it to Classifier.wrap."
+        )
 
 
 def write(folder: str | os.PathLike[str], weights: Mapping[str, Tensor]) -> None:
@@ -60,7 +83,9 @@ def _state_dict(path: Path) -> Mapping[str, Tensor]:
         state = torch.load(path, map_location="cpu", weights_only=True)
     except (pickle.UnpicklingError, RuntimeError, EOFError, OSError, LookupError) as error:
         raise ValueError(problem) from error
-    if not isinstance(state, Mapping) or not all(isinstance(value, Tensor) for value in state.values()):
+    if not isinstance(state, Mapping) or not all(
+        isinstance(key, str) and isinstance(value, Tensor) for key, value in state.items()
+    ):
         raise ValueError(problem)
     return state
 

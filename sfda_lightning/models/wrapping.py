@@ -1,14 +1,15 @@
 """Finding out, by running it, how a network trained elsewhere comes apart and whether a library can rebuild it."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from sfda_lightning.models import configs, headless, layers, libraries
-from sfda_lightning.models.architecture import CUSTOM, Architecture
+from sfda_lightning.models import adapters, configs, headless, layers, libraries, provenance
+from sfda_lightning.models.architecture import CUSTOM, MERGED, Architecture
 from sfda_lightning.models.model_file import Description
 from sfda_lightning.models.preprocessing import Preprocessing
 
@@ -20,14 +21,19 @@ def take_apart(
 ) -> tuple[nn.Module, nn.Module, Description]:
     """The encoder and head of a copy of `module`, which together give its logits, and their description."""
     with torch.random.fork_rng(devices=[]), torch.inference_mode(False), torch.autocast("cpu", enabled=False):
-        network = headless.private_copy(module)
+        network = adapters.merged(headless.private_copy(module))
         preprocessing = configs.preprocessing_of(network, processor, weights, settings)
         probe = _probe(preprocessing)
         logits, head_name = _trace(network, probe)
         classes = configs.classes_of(network, classes, logits.shape[1])
+        if processor is None and weights is None and settings["image_size"] is None:
+            _refuse_guessed_size(network, len(classes), preprocessing.image_size)
+        if had_adapters := adapters.has_adapters(module):
+            _refuse_changed_by_merging(module, probe, logits)
         candidates = list(libraries.candidates(network, network.get_submodule(head_name), preprocessing.image_size))
         encoder, head = headless.split(network, head_name)
-        custom = _verified(Architecture(CUSTOM, type(network).__name__, head=head_name), encoder, head, probe, logits)
+        plain = Architecture(CUSTOM, type(network).__name__, {MERGED: True} if had_adapters else {}, head=head_name)
+        custom = _verified(plain, encoder, head, probe, logits)
         named = (replace(custom, library=library, name=name, options=options) for library, name, options in candidates)
         architecture = next((each for each in named if _rebuilds(each, encoder, head, probe, len(classes))), custom)
     return encoder, head, Description(architecture, classes, preprocessing, weights_tag=None)
@@ -69,6 +75,33 @@ def _trace(network: nn.Module, probe: Tensor) -> tuple[Tensor, str]:
         f"The output of {type(network).__name__} is not that of an nn.Linear. If it ends in a softmax, a sigmoid or a "
         "scaling, wrap it without that. A convolution as the head, or the mean of two heads, cannot be wrapped."
     )
+
+
+def _refuse_guessed_size(network: nn.Module, classes: int, size: int) -> None:
+    if provenance.size_is_inherited(network, classes, size) and _takes_other_sizes(network, size):
+        raise ValueError(
+            f"{type(network).__name__} has a new head, and nothing records the image size that it was fine-tuned at. "
+            f"Pass that as image_size=. Its pretraining used image_size={size}."
+        )
+
+
+@torch.no_grad()
+def _takes_other_sizes(network: nn.Module, size: int) -> bool:
+    """Configs do not tell: DINOv2's names a size and takes any."""
+    for other in (size // 2, size * 2):  # half may be too small, or no multiple of a patch
+        trial = headless.private_copy(network)  # Swin keeps the windows that it shrinks for a small image
+        with suppress(Exception):
+            trial(torch.zeros(1, 3, other, other))
+            return True
+    return False
+
+
+@torch.no_grad()
+def _refuse_changed_by_merging(module: nn.Module, probe: Tensor, logits: Tensor) -> None:
+    if not _close(logits, headless.main_output(headless.private_copy(module)(probe.clone()))):
+        raise ValueError(
+            f"Merging this network's peft adapters changes its logits, as when one is off. {adapters.ADVICE}"
+        )
 
 
 def _verified(plain: Architecture, encoder: nn.Module, head: nn.Module, probe: Tensor, logits: Tensor) -> Architecture:

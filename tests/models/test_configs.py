@@ -39,7 +39,7 @@ def test_from_the_caller():
 
 def test_from_timm_with_overrides():
     network = timm.create_model("test_resnet", num_classes=3, pretrained_cfg_overlay={"interpolation": "bicubic"})
-    assert preprocessing(network) == Preprocessing(160, 168, *HALF, "bicubic", True)
+    assert preprocessing(network, image_size=160) == Preprocessing(160, 168, *HALF, "bicubic", True)
     changed = preprocessing(network, image_size=80, std=IMAGENET[1], keep_aspect=False)
     assert changed == Preprocessing(80, 84, HALF[0], IMAGENET[1], "bicubic", False)
     assert preprocessing(timm.create_model("test_vit", num_classes=3, img_size=32)).image_size == 32

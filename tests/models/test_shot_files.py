@@ -52,3 +52,41 @@ def test_bad_folders(checkpoint, tmp_path):
         torch.save(content, tmp_path / "source_F.pt")
         with pytest.raises(ValueError, match=message):
             Classifier.from_shot(tmp_path, CLASSES)
+
+
+def changed(checkpoint, folder, file, change):
+    for name, part in checkpoint[1].items():
+        torch.save(change(part.state_dict()) if name == file else part.state_dict(), folder / name)
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("file", "key"),
+    [
+        ("source_F.pt", "attention.weight"),
+        ("source_F.pt", "fc.weight"),
+        ("source_F.pt", "fc.0.weight"),
+        ("source_F.pt", "module.conv1.weight"),
+        ("source_B.pt", "bottleneck2.weight"),
+        ("source_B.pt", "bn.scale"),
+        ("source_C.pt", "temperature"),
+        ("source_C.pt", "fc.scale"),
+    ],
+)
+def test_an_unknown_key_is_refused_by_name(checkpoint, tmp_path, file, key):
+    changed(checkpoint, tmp_path, file, lambda state: state | {key: torch.ones(512, 512)})
+    with pytest.raises(ValueError, match=f"{file} holds .*: {key}"):
+        Classifier.from_shot(tmp_path, CLASSES)
+
+
+def test_imagenets_head_and_data_parallels_prefix_change_nothing(checkpoint, tmp_path):
+    head = nn.Linear(512, 1000).state_dict(prefix="fc.")
+    changed(checkpoint, tmp_path, "source_F.pt", lambda state: {f"module.{k}": v for k, v in (state | head).items()})
+    plain, other = (Classifier.from_shot(folder, CLASSES).state_dict() for folder in (checkpoint[0], tmp_path))
+    torch.testing.assert_close(other, plain)
+
+
+@pytest.mark.parametrize("options", [{"mean": (0.5, 0.5, 0.5)}, {"global_pool": "max"}])
+def test_what_the_files_cannot_record_is_not_exported(tmp_path, options):
+    with pytest.raises(ValueError, match="ImageNet's mean and std and with average pooling"):
+        Classifier.from_timm("resnet18.tv_in1k", CLASSES, 32, pretrained=False, **options).export_shot(tmp_path)
