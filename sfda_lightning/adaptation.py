@@ -1,36 +1,40 @@
 """The whole job in one call: a model and a folder in; a model, predictions and a report out."""
 
-import hashlib
 import logging
-import re
-import shutil
 import warnings
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import lightning as L
-import safetensors.torch
-from lightning.pytorch.callbacks import ModelCheckpoint
+import torch
+from lightning.pytorch.callbacks import Checkpoint, GradientAccumulationScheduler, Timer
 from lightning.pytorch.loggers import Logger, WandbLogger
+from lightning.pytorch.plugins import Precision
 from torch import nn
 
-from sfda_lightning.callbacks import CollapseGuard, Guide, LabelFreeScores, NonFiniteError
+from sfda_lightning.callbacks import CollapseGuard, Guide, LabelFreeScores, NonFiniteError, State
 from sfda_lightning.callbacks.guide import DINOV2_SMALL
 from sfda_lightning.data import DomainDataModule, ImageFolderDataModule
 from sfda_lightning.data.names import match_names
+from sfda_lightning.files import claimed
 from sfda_lightning.hardware import fast_precision
+from sfda_lightning.identity import identity
 from sfda_lightning.methods import SHOT, Method
-from sfda_lightning.methods.checkpoints import AtomicCheckpoints, plain
 from sfda_lightning.models import Classifier
 from sfda_lightning.options import check_positive
 from sfda_lightning.outputs import Outputs
 from sfda_lightning.reporting import Report, write_predictions
+from sfda_lightning.resuming import as_list, exit_on_sigterm, fit_or_resume, resumable_trainer
+from sfda_lightning.workshop import MODEL, PREDICTIONS, REPORT, RESULTS, UNFINISHED, Workshop, refuse_replacing
 
-MODEL, PREDICTIONS, REPORT = RESULTS = ("model.safetensors", "predictions.csv", "report.html")
 Images = str | Path | DomainDataModule
+C = TypeVar("C", bound=L.Callback)
+SKIP_IMAGES = {"limit_predict_batches": 1.0, "fast_dev_run": False}  # Trainer options, unless they have these values
+ONLY_WATCH = ("logger", "log_every_n_steps", "enable_progress_bar", "enable_model_summary", "profiler")
 log = logging.getLogger(__name__)
 
 
@@ -49,6 +53,7 @@ class Adaptation:
         return self.method.model
 
 
+@exit_on_sigterm()
 def adapt(
     model: Classifier | nn.Module | str | Path,
     images: Images,
@@ -82,45 +87,49 @@ def adapt(
     """
     check_positive(epochs=epochs)
     out = Path(out).expanduser()
-    _refuse_overwriting(out, model, overwrite)
-    source = _classifier(model)
-    module = method(source, **{"guide": guide, "optimizer": "relative", "seed": 0} | options)
-    data = _datamodule(images, source)
-    data.prepare_data()  # the images are counted before a Trainer would fetch them
+    results = [out / name for name in RESULTS]
+    with ExitStack() as claims:
+        for file in results:
+            claims.enter_context(claimed(file))
+        _refuse_replacing_source(model, results)
+        # Where there is unfinished work, the files may be this call's own. The workshop can tell.
+        refuse_replacing(results, overwrite or (out / UNFINISHED).exists())
+        module = method(_classifier(model), **{"guide": guide, "optimizer": "relative", "seed": 0} | options)
+        data = _datamodule(images, module.model)
+        data.bind(module.model, module.setting)
 
-    out.mkdir(parents=True, exist_ok=True)
-    workshop, guard = out / ".unfinished", CollapseGuard()
-    settings = {"max_epochs": epochs, "logger": logger or False} | (trainer_options or {})
-    # Logging a step waits for the device, but a short run should still have a curve.
-    settings.setdefault("log_every_n_steps", min(50, max(1, data.num_images // data.batch_size)))
-    name = _run_name(module, data, settings)
-    saver = ModelCheckpoint(workshop, name, enable_version_counter=False, save_on_train_epoch_end=True)
-    trainer = _trainer(source, settings, [LabelFreeScores(), guard, saver])
-    checkpoint = workshop / f"{name}.ckpt"
-    before = _outputs(trainer, module, data)
-    with suppress(NonFiniteError), warnings.catch_warnings():  # the guard has gone back to sound weights
-        warnings.filterwarnings("ignore", "Checkpoint directory .* exists|.*does not have many workers")
-        warnings.filterwarnings("ignore", "Total length of `list`")  # unlabelled images have no validation
-        trainer.fit(module, data, ckpt_path=checkpoint if checkpoint.exists() else None)
-    after = _outputs(trainer, module, data)
+        # Logging a step waits for the device, but a short run should still have a curve.
+        log_interval = min(50, max(1, data.num_images // data.batch_size))
+        defaults = {"max_epochs": epochs, "logger": logger or False, "log_every_n_steps": log_interval}
+        settings = _trainer_settings(module.model, defaults | (trainer_options or {}))
+        _callback(settings, LabelFreeScores)
+        guard = _callback(settings, CollapseGuard)
+        workshop = Workshop(out, _run_name(module, data, settings), overwrite)
+        trainer = resumable_trainer(workshop.checkpoint, **settings)
+        before = _outputs(trainer, module, data)
+        with suppress(NonFiniteError), warnings.catch_warnings():  # the guard has gone back to sound weights
+            warnings.filterwarnings("ignore", ".*does not have many workers")
+            warnings.filterwarnings("ignore", "Total length of `list`")  # unlabelled images have no validation
+            fit_or_resume(trainer, module, data, workshop.checkpoint)
+        after = _outputs(trainer, module, data)
 
-    notes = _notes(guard)
-    module.model.eval().save(workshop / MODEL)
-    write_predictions(workshop / PREDICTIONS, *_by_path(data, after), source.classes, module.setting == "open")
-    try:
-        report = Report(module, data, before, after, notes)
-        report.write(workshop / REPORT)
-    except Exception:  # a fault in a figure must not cost the model
-        _publish(workshop, out)
-        raise
-    _publish(workshop, out)
+        notes = _notes(guard)
+        report = cache(lambda: Report(module, data, before, after, notes))  # made last, once the model is safe
+        workshop.deliver(
+            {
+                MODEL: module.model.eval().save,
+                PREDICTIONS: lambda file: _write_predictions(file, module, data, after),
+                REPORT: lambda file: report().write(file),
+            }
+        )
     for note in notes:
         log.warning(note)
     if isinstance(logger, WandbLogger):
-        report.log(logger, upload_images)
+        report().log(logger, upload_images)
     return Adaptation(module, data.paths, before, after, notes)
 
 
+@exit_on_sigterm()
 def predict(
     model: Classifier | str | Path,
     images: Images,
@@ -132,24 +141,24 @@ def predict(
 ) -> None:
     """Write the file `out`, like `adapt`'s predictions.csv, for any images. Nothing is trained.
 
-    With `open_set`, the least certain group of these images is unknown, as under `setting="open"`.
+    With `open_set`, an image that the model is unsure of is unknown, as under `setting="open"`.
     """
     out = Path(out).expanduser()
-    if out.exists() and not overwrite:
-        raise FileExistsError(f"{out} exists. Choose another name, or pass overwrite=True.")
-    module = Method(_classifier(model), setting="open" if open_set else "closed")
-    data = images if isinstance(images, DomainDataModule) else ImageFolderDataModule(images, labels=False)
-    trainer = _trainer(module.model, {"logger": False, "enable_checkpointing": False} | (trainer_options or {}), [])
-    outputs = _outputs(trainer, module, data)
-    write_predictions(out, *_by_path(data, outputs), module.model.classes, open_set)
+    with claimed(out):
+        _refuse_replacing_source(model, [out])
+        refuse_replacing([out], overwrite)
+        module = Method(_classifier(model), setting="open" if open_set else "closed")
+        data = _datamodule(images)
+        defaults = {"logger": False, "enable_checkpointing": False}
+        trainer = L.Trainer(**_trainer_settings(module.model, defaults | (trainer_options or {})))
+        outputs = _outputs(trainer, module, data)
+        refuse_replacing([out], overwrite)  # it may have appeared meanwhile
+        _write_predictions(out, module, data, outputs)
 
 
-def _refuse_overwriting(out: Path, model: object, overwrite: bool) -> None:
-    earlier = [out / name for name in RESULTS if (out / name).exists()]
-    if isinstance(model, str | Path) and any(path.samefile(Path(model).expanduser()) for path in earlier):
+def _refuse_replacing_source(model: object, results: list[Path]) -> None:
+    if isinstance(model, str | Path) and any(it.exists() and it.samefile(Path(model).expanduser()) for it in results):
         raise FileExistsError(f"The result would replace {model}, the model to adapt. Choose another `out`.")
-    if earlier and not overwrite:
-        raise FileExistsError(f"{earlier[0]} exists. Choose another `out`, or pass overwrite=True.")
 
 
 def _classifier(model: Classifier | nn.Module | str | Path) -> Classifier:
@@ -163,55 +172,70 @@ def _classifier(model: Classifier | nn.Module | str | Path) -> Classifier:
         raise ValueError(f"Call Classifier.wrap(model, classes, ...) first. {error}") from error
 
 
-def _datamodule(images: Images, model: Classifier) -> DomainDataModule:
-    """Sub-folders are labels, unless none is named after a class."""
+def _datamodule(images: Images, model: Classifier | None = None) -> DomainDataModule:
+    """The images as they are now. Sub-folders are labels if one is named after a class of `model`."""
     if isinstance(images, DomainDataModule):
+        images.prepare_data()  # the images are listed before a Trainer would fetch them
+        images.relist()
         return images
-    labelled = ImageFolderDataModule(images)
-    return labelled if match_names(labelled.classes, model.classes) else ImageFolderDataModule(images, labels=False)
+    if model is not None and match_names((labelled := ImageFolderDataModule(images)).classes, model.classes):
+        return labelled
+    return ImageFolderDataModule(images, labels=False)
+
+
+def _trainer_settings(model: Classifier, options: dict[str, Any]) -> dict[str, Any]:
+    for name, harmless in SKIP_IMAGES.items():
+        if options.get(name) not in (None, harmless):
+            raise ValueError(f"Remove {name} from trainer_options: the results would lack some of the images.")
+    defaults: dict[str, Any] = {"devices": 1, "enable_model_summary": False, "num_sanity_val_steps": 0}
+    if not any(isinstance(plugin, Precision) for plugin in as_list(options.get("plugins"))):
+        defaults["precision"] = fast_precision(model, options.get("accelerator", "auto"))
+    return defaults | options | {"callbacks": as_list(options.get("callbacks"))}
+
+
+def _callback(settings: dict[str, Any], kind: type[C]) -> C:
+    """The user's callback of this class, or else a new one, which is added to the `settings`."""
+    if not any(isinstance(callback, kind) for callback in settings["callbacks"]):
+        settings["callbacks"].append(kind())
+    return next(callback for callback in settings["callbacks"] if isinstance(callback, kind))
 
 
 def _run_name(module: Method, data: DomainDataModule, settings: dict[str, Any]) -> str:
-    """Names the checkpoint, so that only the very same call resumes it."""
-    weights = safetensors.torch.save({name: value.contiguous().clone() for name, value in module.state_dict().items()})
-    code = re.sub(r" at 0x\w+", "", repr((type(module), module.optimizer, module.views)))
-    training = plain({name: value for name, value in settings.items() if name not in ("callbacks", "logger")})
-    call = (code, dict(module.hparams), module.model.describe(), training, data.batch_size, data.fingerprint)
-    return hashlib.sha256(weights + ascii(call).encode()).hexdigest()[:16]
+    """Names the checkpoint, so that only a call that would train the same model resumes it."""
+    method = {name: value for name, value in vars(module).items() if not name.startswith("_")}
+    tensors = [*module.named_parameters(), *module.named_buffers()]
+    model = (repr(module), module.model.describe(), [(name, it, it.requires_grad) for name, it in tensors])
+    images = (data.fingerprint, data.batch_size, data.scoring_images.labels)  # a checkpoint holds accuracies too
+    training = {name: value for name, value in settings.items() if name not in ONLY_WATCH}
+    training["callbacks"] = [callback for callback in settings["callbacks"] if _steers_training(callback)]
+    return identity(type(module), dict(module.hparams), method, model, images, training)
 
 
-def _publish(workshop: Path, out: Path) -> None:
-    """Move the results in together, so that `out` does not mix two runs."""
-    for result in RESULTS:
-        if (workshop / result).exists():
-            (workshop / result).replace(out / result)
-        else:
-            (out / result).unlink(missing_ok=True)
-    shutil.rmtree(workshop)
-
-
-def _trainer(model: Classifier, options: dict[str, Any], callbacks: list[L.Callback]) -> L.Trainer:
-    precision = fast_precision(model.preprocessing.image_size, options.get("accelerator", "auto"))
-    defaults = {"devices": 1, "precision": precision, "enable_model_summary": False, "num_sanity_val_steps": 0}
-    options = defaults | options | {"callbacks": [*callbacks, *options.get("callbacks", [])]}
-    options.setdefault("plugins", [AtomicCheckpoints()])
-    trainer = L.Trainer(**options)
-    if trainer.num_devices * trainer.num_nodes > 1:
-        raise ValueError("adapt takes one device. For several, give the method and callbacks to your own Trainer.")
-    return trainer
+def _steers_training(callback: L.Callback) -> bool:
+    """Whether the callback keeps state or takes part in the loss. Any other is taken only to watch."""
+    base = State if isinstance(callback, State) else L.Callback
+    hooks = [name for name in ("state_dict", "reset", "before_loss", "after_loss") if hasattr(base, name)]
+    active = any(getattr(type(callback), name) is not getattr(base, name) for name in hooks)
+    return isinstance(callback, GradientAccumulationScheduler) or (
+        active and not isinstance(callback, Checkpoint | Timer)
+    )
 
 
 def _outputs(trainer: L.Trainer, module: Method, data: DomainDataModule) -> Outputs:
+    if trainer.num_devices * trainer.num_nodes > 1:
+        raise ValueError("adapt takes one device. For several, give the method and callbacks to your own Trainer.")
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*does not have many workers")  # images are decoded ahead, in threads
         batches: Any = trainer.predict(module, data)
-    return Outputs.join(batches)
+    if not batches or not (outputs := Outputs.join(batches)).indices.equal(torch.arange(len(data.paths))):
+        raise ValueError("The Trainer did not predict every image. Check trainer_options and their callbacks.")
+    return outputs
 
 
-def _by_path(data: DomainDataModule, outputs: Outputs) -> tuple[list[str], Any]:
+def _write_predictions(file: Path, module: Method, data: DomainDataModule, outputs: Outputs) -> None:
     paths = data.paths
     order = sorted(range(len(paths)), key=paths.__getitem__)
-    return [paths[row] for row in order], outputs.logits[order]
+    write_predictions(file, sorted(paths), outputs.logits[order], module.model.classes, module.open_set)
 
 
 def _notes(guard: CollapseGuard) -> list[str]:

@@ -1,13 +1,24 @@
 import copy
+import errno
+import os
+import signal
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import timm
 import torch
 import wandb
 from lightning import Callback
+from lightning.pytorch.callbacks import GradientAccumulationScheduler, LambdaCallback, ModelCheckpoint
+from lightning.pytorch.plugins import AsyncCheckpointIO, Precision
+from PIL import Image
 
 from sfda_lightning import EBPR, SHOT, AaD, Classifier, CRCo, adapt, predict
-from sfda_lightning.data import UnreadableImageError
+from sfda_lightning.callbacks import CollapseGuard
+from sfda_lightning.data import ImageFolderDataModule, UnreadableImageError
 from sfda_lightning.reporting import read_predictions
 from sfda_lightning.testing.toys import CLASSES, AfterStep, FixedViews, differing, toy_model
 from tests.toy_guide import ToyGuide
@@ -16,8 +27,8 @@ from tests.wandb_files import OfflineRun, offline_logger
 RESULTS = {"model.safetensors", "predictions.csv", "report.html"}
 
 
-def run(images, out, model=None, callbacks=(), **options):
-    trainer = {"accelerator": "cpu", "enable_progress_bar": False, "callbacks": list(callbacks)}
+def run(images, out, model=None, callbacks=(), trainer=(), **options):
+    trainer = {"accelerator": "cpu", "enable_progress_bar": False, "callbacks": list(callbacks)} | dict(trainer)
     defaults = {"guide": ToyGuide(), "epochs": 3, "trainer_options": trainer}
     return adapt(model or toy_model(), images, out, **defaults | options)
 
@@ -98,6 +109,8 @@ class Interrupt(Callback):
         ({"lr": 0.02}, [1, 2, 3]),
         ({"guide": ToyGuide(image_size=4)}, [1, 2, 3]),
         ({"views": FixedViews()}, [1, 2, 3]),
+        ({"guide": type("Other", (ToyGuide,), {})()}, [1, 2, 3]),
+        ({"trainer": {"log_every_n_steps": 7}}, [3]),
     ],
 )
 def test_only_the_same_call_takes_up_an_interrupted_one(tmp_path, photos, out, no_report, options, steps):
@@ -110,6 +123,223 @@ def test_only_the_same_call_takes_up_an_interrupted_one(tmp_path, photos, out, n
     assert made == steps
     assert differing(resumed.model.state_dict(), whole.model.state_dict()) == []
     assert resumed.before.logits.equal(whole.before.logits)
+
+
+def interrupt(photos, out, callbacks=(), **options):
+    with pytest.raises(InterruptedError):
+        run(photos, out, callbacks=[Interrupt(), *callbacks], **options)
+
+
+def steps_of(photos, out, callbacks=(), **options):
+    """The steps that a call takes to finish."""
+    made = []
+    run(photos, out, callbacks=[AfterStep(lambda method: made.append(method.global_step)), *callbacks], **options)
+    assert {path.name for path in out.iterdir()} == RESULTS
+    return made
+
+
+def contents(out):
+    return {name: (out / name).read_bytes() for name in RESULTS if (out / name).exists()}
+
+
+def with_rate(lr):
+    return {"optimizer": lambda groups: torch.optim.SGD(groups, lr)}
+
+
+def with_frozen(frozen):
+    model = toy_model()
+    next(model.encoder.parameters()).requires_grad_(not frozen)
+    return {"model": model}
+
+
+def with_guide_weights(number):
+    Path("guide.safetensors").write_text(str(number))
+    return {"guide": ToyGuide(weights="guide.safetensors")}
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        lambda other: with_rate(0.01 + 0.01 * other),
+        with_frozen,
+        with_guide_weights,
+        lambda other: {"callbacks": [CollapseGuard(min_agreement=0.1 * other)]},
+        lambda other: {"callbacks": [GradientAccumulationScheduler({0: 1 + other})]},
+    ],
+)
+def test_code_files_and_callbacks_count_as_arguments(photos, out, no_report, monkeypatch, options):
+    monkeypatch.chdir(out.parent)
+    interrupt(photos, out, **options(0))
+    interrupt(photos, out, **options(1))
+    assert len(list(out.glob(".unfinished/*.ckpt"))) == 2
+    assert steps_of(photos, out, **options(0)) == [3]
+
+
+def test_other_images_with_the_same_names_and_sizes_start_afresh(tmp_path, out, no_report):
+    def film(shift):
+        for index in range(24):
+            colour = tuple(200 * (channel == (index + shift) % 3) + index for channel in range(3))
+            Image.new("RGB", (12, 12), colour).save(tmp_path / "frames" / f"{index:02}.bmp")
+
+    (tmp_path / "frames").mkdir()
+    film(0)
+    interrupt(data := ImageFolderDataModule(tmp_path / "frames"), out)
+    film(1)
+    assert steps_of(data, out) == [1, 2, 3]
+
+
+@pytest.mark.parametrize(("hook", "guide"), [("on_predict_end", None), ("on_train_epoch_end", ToyGuide())])
+def test_a_folder_that_changes_in_mid_run_changes_nothing(tmp_path, photos, out, no_report, hook, guide):
+    def change(*_):
+        if (photos / "001.png").exists():
+            Image.new("RGB", (12, 12)).save(photos / "0.png")
+            (photos / "001.png").unlink()
+            (photos / "002.png").rename(photos / "zzz.png")
+
+    run(photos, tmp_path / "calm", guide=guide)
+    run(photos, out, callbacks=[LambdaCallback(**{hook: change})], guide=guide)
+    assert contents(out) == contents(tmp_path / "calm")
+
+
+def flip_a_byte(file):
+    content = bytearray(file.read_bytes())
+    weights = max(torch.load(file)["state_dict"].values(), key=torch.numel)
+    content[content.index(bytes(weights.untyped_storage()))] ^= 1
+    file.write_bytes(content)
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda file: file.write_bytes(b""),
+        lambda file: file.write_bytes(file.read_bytes()[:5000]),
+        lambda file: torch.save(torch.load(file) | {"optimizer_states": []}, file),
+        flip_a_byte,
+    ],
+)
+def test_a_damaged_checkpoint_is_done_again(photos, out, no_report, damage):
+    interrupt(photos, out)
+    damage(*out.glob(".unfinished/*.ckpt"))
+    assert steps_of(photos, out) == [1, 2, 3]
+
+
+def test_a_second_call_is_refused_and_the_first_finishes(photos, out, no_report):
+    def intrude(*_):
+        with pytest.raises(BlockingIOError, match="Another call"):
+            run(photos, out, overwrite=True)
+        with ThreadPoolExecutor() as pool, pytest.raises(BlockingIOError, match=r"predictions\.csv"):
+            pool.submit(predict, toy_model(), photos, out / "predictions.csv").result()
+
+    assert steps_of(photos, out, [LambdaCallback(on_train_epoch_end=intrude)]) == [1, 2, 3]
+
+
+def test_another_process_blocks_only_while_it_lives(photos, out, no_report):
+    hold = "import filelock, sys; lock = filelock.FileLock(sys.argv[1]); lock.acquire(); print(flush=True); input()"
+    command = [sys.executable, "-c", hold, out / ".model.safetensors.lock"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as other:
+        other.stdout.readline()
+        with pytest.raises(BlockingIOError):
+            run(photos, out)
+        other.kill()
+    assert steps_of(photos, out) == [1, 2, 3]
+
+
+def test_a_result_that_appears_meanwhile_is_kept_and_so_is_the_work(photos, out, no_report):
+    theirs = out / "predictions.csv"
+    appear = LambdaCallback(on_predict_end=lambda *_: theirs.write_text("theirs"))
+    with pytest.raises(FileExistsError):
+        predict(toy_model(), photos, theirs, trainer_options={"callbacks": appear})
+    theirs.unlink()
+    with pytest.raises(FileExistsError):
+        run(photos, out, callbacks=[appear])
+    assert contents(out) == {"predictions.csv": b"theirs"}
+    assert steps_of(photos, out, overwrite=True) == []
+
+
+def full_disk(*_):
+    raise OSError(errno.ENOSPC, "No space left on device")
+
+
+def test_a_full_disk_costs_neither_the_new_model_nor_an_earlier_result(photos, out, no_report, monkeypatch):
+    def fail(**options):
+        with monkeypatch.context() as patch, pytest.raises(OSError, match=r"(?s)report\.html: No space.*adapted model"):
+            patch.setattr("sfda_lightning.adaptation.Report.html", full_disk)
+            run(photos, out, **options)
+
+    fail()
+    assert "model.safetensors" in contents(out)
+    with pytest.raises(FileExistsError):
+        run(photos, out, epochs=1)
+    assert steps_of(photos, out) == []
+    earlier = contents(out)
+    fail(epochs=1, overwrite=True)
+    assert contents(out) == earlier
+
+
+@pytest.mark.parametrize("failing_move", [1, 4])
+def test_publishing_never_mixes_two_runs(photos, out, no_report, monkeypatch, failing_move):
+    out.mkdir()
+    for name in RESULTS:
+        (out / name).write_text("earlier")
+    replace, moves = Path.replace, []
+
+    def watched(source, destination):
+        if out in (source.parent, destination.parent):
+            moves.append(source)
+            assert len({content == b"earlier" for content in contents(out).values()}) <= 1
+            if len(moves) == failing_move + 1:
+                full_disk()
+        return replace(source, destination)
+
+    monkeypatch.setattr(Path, "replace", watched)
+    with pytest.raises(OSError, match="No space"):
+        run(photos, out, overwrite=True)
+    assert contents(out) == dict.fromkeys(RESULTS, b"earlier")
+    with pytest.raises(FileExistsError):
+        run(photos, out)
+
+
+def terminate(*_):
+    os.kill(os.getpid(), signal.SIGTERM)
+
+
+@pytest.mark.parametrize(("hook", "steps"), [("on_predict_start", [1, 2, 3]), ("on_train_end", [])])
+def test_sigterm_exits_with_143_and_the_same_call_goes_on(photos, out, no_report, hook, steps):
+    handler = signal.getsignal(signal.SIGTERM)
+    with pytest.raises(SystemExit, match="143"):
+        run(photos, out, callbacks=[LambdaCallback(**{hook: terminate})])
+    assert signal.getsignal(signal.SIGTERM) == handler
+    assert steps_of(photos, out) == steps
+
+
+def test_sigterm_stops_predict(photos, out):
+    stop = LambdaCallback(on_predict_start=terminate)
+    with pytest.raises(SystemExit, match="143"):
+        predict(toy_model(), photos, out / "predictions.csv", trainer_options={"callbacks": [stop]})
+    assert not out.exists()
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"limit_predict_batches": 0.5},
+        {"limit_predict_batches": 1},
+        {"fast_dev_run": True},
+        {"plugins": AsyncCheckpointIO()},
+    ],
+)
+def test_trainer_options_that_would_lose_results_are_refused(photos, out, options):
+    with pytest.raises(ValueError, match=r"trainer_options|plugins"):
+        run(ImageFolderDataModule(photos, batch_size=8), out, trainer=options, callbacks=[AfterStep(pytest.fail)])
+
+
+def test_a_users_plugins_and_checkpoints_stand_beside_ours(tmp_path, photos, out, no_report):
+    def options():
+        return {"callbacks": [ModelCheckpoint(tmp_path / "own")], "trainer": {"plugins": Precision()}}
+
+    interrupt(photos, out, **options())
+    assert steps_of(photos, out, **options()) == [3]
+    assert SHOT.load_from_checkpoint(max((tmp_path / "own").iterdir()))
 
 
 @pytest.mark.parametrize("lr", [100.0, 1e30])

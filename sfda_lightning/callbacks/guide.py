@@ -1,6 +1,8 @@
 """A frozen encoder whose view of the target decides the pseudo-labels."""
 
 import hashlib
+import logging
+from contextlib import suppress
 from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -8,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 import torch.nn.functional as F
 from lightning import Trainer
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load, save
 from torch import Tensor, nn
 from torchvision.transforms.v2.functional import normalize
 
@@ -25,6 +27,7 @@ if TYPE_CHECKING:
     from sfda_lightning.methods.base import Method
 
 DINOV2_SMALL = "vit_small_patch14_dinov2.lvd142m"
+log = logging.getLogger(__name__)
 
 
 class GuideUnavailableError(RuntimeError):
@@ -74,16 +77,15 @@ class Guide(State):
     def _cached(self, method: "Method") -> Tensor:
         """Embeddings from any earlier pass that covered all these images, or else from a new one."""
         weights = self.weights and (str(self.weights), Path(self.weights).stat().st_mtime_ns)
-        settings = (self.name, self.image_size, weights, method.trainer.precision)
+        settings = (type(self).__qualname__, self.name, self.image_size, weights, method.trainer.precision)
         keys = torch.tensor([_key((settings, version)) for version in method.data.versions])
         files = Path(self.cache).glob(f"guide-{_key(settings)}-*.safetensors") if self.cache else []
-        earlier = chain([self._latest], map(load_file, sorted(files)))
+        earlier = chain([self._latest], (_read_cache(file, settings) for file in sorted(files)))
         found = next((each for each in earlier if each and torch.isin(keys, each["keys"]).all()), {})
         if not method.trainer.strategy.reduce_boolean_decision(bool(found)):
             found = {"keys": keys, "embeddings": self._embed(method).cpu()}
             if self.cache and method.trainer.local_rank == 0:
-                with atomic(Path(self.cache, f"guide-{_key(settings)}-{_key(keys.tolist())}.safetensors")) as path:
-                    save_file(found, path)
+                _write_cache(Path(self.cache), found, settings)
         self._latest = found
         ordered, rows = found["keys"].sort()
         return found["embeddings"][rows[torch.searchsorted(ordered, keys)]]
@@ -114,6 +116,30 @@ class Guide(State):
                 f"Connect once; or copy model.safetensors from huggingface.co/timm/{self.name} and pass "
                 "guide=Guide(weights=that_file); or pass guide=None to adapt without one, which gains less."
             ) from error
+
+
+def _cache_name(content: bytes, settings: object) -> str:
+    """A file is named after its content, so that any damage shows."""
+    return f"guide-{_key(settings)}-{_key((settings, hashlib.sha256(content).digest()))}.safetensors"
+
+
+def _read_cache(file: Path, settings: object) -> dict[str, Tensor]:
+    """The file's keys and embeddings, or nothing if it cannot be used."""
+    with suppress(OSError):
+        if file.name == _cache_name(content := file.read_bytes(), settings):
+            return load(content)
+        log.warning("%s is damaged, and is set aside.", file)
+        file.replace(file.with_suffix(".damaged"))
+    return {}
+
+
+def _write_cache(folder: Path, tensors: dict[str, Tensor], settings: object) -> None:
+    content = save(tensors)
+    try:
+        with atomic(folder / _cache_name(content, settings)) as temporary:
+            temporary.write_bytes(content)
+    except OSError as error:
+        log.warning("The guide's embeddings are not cached. %s", error)
 
 
 def _key(value: object) -> int:

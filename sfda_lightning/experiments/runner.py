@@ -13,7 +13,6 @@ from typing import Any
 import lightning as L
 import torch
 from filelock import FileLock, Timeout
-from lightning.pytorch.callbacks import ModelCheckpoint
 
 from sfda_lightning import Classifier, Views, data
 from sfda_lightning.callbacks import Guide, NonFiniteError
@@ -23,8 +22,9 @@ from sfda_lightning.experiments.records import Record
 from sfda_lightning.experiments.run import Cell, Run, Stage, digest
 from sfda_lightning.experiments.tracking import Tracking
 from sfda_lightning.files import atomic
-from sfda_lightning.methods.checkpoints import AtomicCheckpoints, plain
+from sfda_lightning.methods.checkpoints import plain
 from sfda_lightning.methods.module import ClassifierModule
+from sfda_lightning.resuming import exit_on_sigterm, fit_or_resume, resumable_trainer
 
 POLL_SECONDS = 1.0
 TRAINER_DEFAULTS: dict[str, Any] = {"num_sanity_val_steps": 0, "enable_model_summary": False, "devices": 1}
@@ -68,6 +68,7 @@ class Runner:
 
     # Many runs
 
+    @exit_on_sigterm()
     def run_all(self, runs: Mapping[Cell, Run]) -> Results:
         """Carry out what is not done. A run that fails costs no other, and one that another process has is awaited."""
         failures: dict[Cell, str] = {}
@@ -129,6 +130,7 @@ class Runner:
             )
         return record
 
+    @exit_on_sigterm()
     def record(self, run: Run, name: str | None = None, wait: bool = True) -> Record:
         """The run's record, after carrying it out if there is none yet.
 
@@ -141,6 +143,7 @@ class Runner:
             self._tidy(run.key)
         return self.read(run)  # type: ignore[return-value]
 
+    @exit_on_sigterm()
     def source_model(self, run: Run, wait: bool = True) -> Classifier:
         """The run's source model, trained if it is not there yet. Once it is, the source's images may be absent."""
         path = self._source_path(run)
@@ -197,20 +200,17 @@ class Runner:
     def _fit(
         self, run: Run, stage: Stage, checkpoint: Path, module: ClassifierModule, images: Any, logger: Any
     ) -> L.Trainer:
-        trainer = L.Trainer(
+        trainer = resumable_trainer(
+            checkpoint,
             max_epochs=stage.epochs,
             max_steps=stage.steps or -1,
-            precision=run.precision,  # type: ignore[arg-type]
-            callbacks=[ModelCheckpoint(checkpoint.parent, checkpoint.stem, enable_version_counter=False)],
-            plugins=[AtomicCheckpoints()],
+            precision=run.precision,
             **{"logger": logger} | TRAINER_DEFAULTS | self.trainer_options,
         )
         if trainer.num_devices * trainer.num_nodes > 1:  # the other ranks would wait for this one's lock
             raise ValueError("A run takes one device. Start one process for each, all with the same output folder.")
         if stage.epochs or stage.steps:
-            with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", "Checkpoint directory .* exists and is not empty")
-                trainer.fit(module, images, ckpt_path=checkpoint if checkpoint.exists() else None)
+            fit_or_resume(trainer, module, images, checkpoint)
         return trainer
 
     def _module(self, run: Run, stage: Stage, model: Classifier) -> ClassifierModule:
@@ -271,7 +271,7 @@ class Runner:
         return self.out / "unfinished" / key
 
     def _checkpoint(self, key: str, files: dict[str, str]) -> Path:
-        return self._workshop(key) / f"{digest(files)}.ckpt"  # so that none made from other images is resumed
+        return self._workshop(key) / f"{digest([key, files])}.ckpt"  # so that none made from other images is resumed
 
     def _publish(self, key: str, path: Path, record: Record) -> None:
         finished = self._workshop(key) / path.name

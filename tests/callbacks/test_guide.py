@@ -55,6 +55,30 @@ def test_the_cache_serves_a_part_of_the_files_and_is_never_stale(tmp_path, write
     assert embed().shown
 
 
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda file: file.write_bytes(b""),
+        lambda file: file.write_bytes(file.read_bytes()[:-9]),
+        lambda file: file.write_bytes(file.read_bytes()[:-4] + b"1234"),
+        lambda file: save_file({"other": torch.ones(1)}, file),
+    ],
+)
+def test_a_damaged_cache_is_made_again(tmp_path, write_photos, damage):
+    data = ImageFolderDataModule(write_photos(tmp_path / "photos"))
+    first, second, third = (ToyGuide(cache=tmp_path / "cache") for _ in range(3))
+    fit(first, data, max_epochs=1)
+    damage(*(tmp_path / "cache").iterdir())
+    fit(second, data, max_epochs=1)
+    fit(third, data, max_epochs=1)
+    assert second.shown and not third.shown and third.features.equal(first.features)
+
+
+def test_a_cache_that_cannot_be_written_does_not_cost_the_run(tmp_path):
+    (tmp_path / "file").touch()
+    assert fit(ToyGuide(cache=tmp_path / "file"), toy_data(), max_epochs=1).global_step
+
+
 @pytest.mark.parametrize("kind", [SHOT, CRCo])
 def test_labels_are_five_rounds_of_centroids_in_the_guides_features(kind):
     method = tiny.build(kind, guide=ToyGuide())

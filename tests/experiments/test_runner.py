@@ -1,5 +1,7 @@
 import json
+import os
 import shutil
+import signal
 import threading
 import time
 import zipfile
@@ -8,6 +10,7 @@ from dataclasses import replace
 
 import pytest
 from filelock import FileLock
+from lightning.pytorch.callbacks import LambdaCallback
 
 from sfda_lightning.data import Office31DataModule
 from sfda_lightning.experiments import Cell, Runner, Table, records
@@ -61,6 +64,20 @@ def test_death_after_the_last_checkpoint(recipe, runner, steps, monkeypatch, len
     assert steps.count("SHOT") == resumed["steps"] == total and not leftovers(runner().out)
     runner().record_path(run).unlink()
     assert resumed | {"seconds": 0} == runner().record(run) | {"seconds": 0}
+
+
+@pytest.mark.parametrize(("damaged", "total"), [(False, 6), (True, 3 + 6)])
+def test_sigterm_exits_with_143_and_only_a_sound_checkpoint_is_resumed(recipe, runner, steps, damaged, total):
+    def terminate(trainer, module):
+        if type(module).__name__ == "SHOT" and trainer.current_epoch == 1:
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    runs = recipe.runs(["A:W"], ["shot"], precision="32-true")
+    with pytest.raises(SystemExit, match="143"):
+        runner(callbacks=LambdaCallback(on_train_epoch_start=terminate)).run_all(runs)
+    if damaged:
+        next(runner().out.rglob("*.ckpt")).write_text("garbage")
+    assert not runner().run_all(runs).failures and steps.count("SHOT") == total
 
 
 def remove_one(domain):

@@ -1,4 +1,8 @@
+import resource
+
 import pytest
+import torch
+from safetensors.torch import save_file
 
 from sfda_lightning.files import atomic
 
@@ -11,6 +15,19 @@ def test_a_failure_keeps_the_old_file_and_leaves_nothing(tmp_path):
         raise KeyboardInterrupt
     assert path.read_text() == "old"
     assert list(tmp_path.iterdir()) == [path]
+
+
+@pytest.mark.parametrize("write", [torch.save, save_file, lambda _, path: path.write_text("x" * 10**6)])
+def test_a_write_that_finds_no_room_names_the_file_and_the_cause(tmp_path, write):
+    path, limits = tmp_path / "result", resource.getrlimit(resource.RLIMIT_FSIZE)
+    path.write_text("old")
+    resource.setrlimit(resource.RLIMIT_FSIZE, (10**5, limits[1]))
+    try:
+        with pytest.raises(OSError, match=f"{path}: File too large"), atomic(path) as temporary:
+            write({"weight": torch.zeros(10**6)}, temporary)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert path.read_text() == "old" and list(tmp_path.iterdir()) == [path]
 
 
 def test_a_new_file_has_ordinary_permissions_in_a_new_folder(tmp_path):
