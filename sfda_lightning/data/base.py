@@ -18,7 +18,8 @@ from torch.utils.data import DataLoader
 from sfda_lightning.data.batch import UNLABELLED, Batch
 from sfda_lightning.data.cache import Decoder, ImageCache
 from sfda_lightning.data.contents import THREADS, Content, FileVersion, read_contents, read_unchanged
-from sfda_lightning.data.decoding import read_image
+from sfda_lightning.data.decoding import read_image, shared_bits
+from sfda_lightning.data.depth import checked_bits
 from sfda_lightning.data.loaders import TrainingLoader, ordered_loader
 from sfda_lightning.data.names import examples, match_names
 from sfda_lightning.distributed import gather_objects
@@ -75,6 +76,7 @@ class DomainDataModule(LightningDataModule):
         batch_size: The global batch, which is split over the devices.
         num_workers: Loader processes for each device.
         cache_gb: The most disk space that decoded images take. The rest are decoded at each use.
+        bits: How many bits of a 16-bit image are in use, where the file does not say: 12 for a 12-bit camera.
     """
 
     label_advice = ""  # a subclass's own way out of a label that the model lacks
@@ -86,13 +88,14 @@ class DomainDataModule(LightningDataModule):
         batch_size: int = 64,
         num_workers: int = 0,
         cache_gb: float = CACHE_GB,
+        bits: int | None = None,
     ) -> None:
         super().__init__()
         if not 0 <= holdout < 1:
             raise ValueError(f"holdout={holdout} must be a share of the images, from 0 up to but not including 1.")
         if batch_size < 1 or num_workers < 0 or cache_gb < 0:
             raise ValueError(f"{batch_size=} must be 1 or more, and {num_workers=} and {cache_gb=} 0 or more.")
-        self.chosen_classes = checked_classes(classes)
+        self.chosen_classes, self.bits = checked_classes(classes), checked_bits(bits)
         self.holdout, self.batch_size, self.num_workers, self.cache_gb = holdout, batch_size, num_workers, cache_gb
         self._listed: Domain | None = None
         self._pinned: dict[Any, Content] | None = None
@@ -100,6 +103,7 @@ class DomainDataModule(LightningDataModule):
         self._labels: np.ndarray | None = None  # None until this listing is bound to a model
         self._cache: ImageCache | None = None
         self._cache_key: object = None
+        self._threads = 1
 
     def list_images(self) -> list[Entry]:
         """Every image, in an order that does not depend on labels. Raises if some are missing."""
@@ -107,7 +111,7 @@ class DomainDataModule(LightningDataModule):
 
     def reader(self) -> tuple[Decoder, int]:
         """A picklable function from an entry's source to its pixels, and how many threads may call it at once."""
-        return read_image, THREADS
+        return partial(read_image, bits=self.bits or shared_bits(self._domain_files)), THREADS
 
     def relist(self) -> None:
         """Forget the listing, so that the next use sees the images as they are by then. Not for use in mid-run."""
@@ -147,7 +151,8 @@ class DomainDataModule(LightningDataModule):
     def fingerprint(self) -> str:
         """A hash of the training images' file names and bytes, in order. Folders are left out: they are labels."""
         entries = self._entries(self._domain.training)
-        return _hash(entry.identity + self._digest(entry) for entry in entries)
+        depth = [f"{self.bits} bits"] if self.bits else []
+        return _hash([*(entry.identity + self._digest(entry) for entry in entries), *depth])
 
     @property
     def listing_fingerprint(self) -> str:
@@ -180,12 +185,12 @@ class DomainDataModule(LightningDataModule):
             raise RuntimeError("The processes found different image files. Give each the same, and let none change.")
         # The ranks decode together, so if one of them must start afresh, all do.
         if self.trainer.strategy.reduce_boolean_decision(not self._bound_cache.checked.any(), all=False):
-            self._cache = self._empty_cache(module.model)
+            self._cache = self._bound_cache.emptied()
 
     def bind(self, model: Any, setting: str = "closed") -> None:
         """Take classes and preprocessing from `model`. A Trainer does this in `setup`."""
         self._labels = self._numbered_labels(model.classes, setting)
-        key = (model.preprocessing, self._versions(self._domain.entries))
+        key = (model.preprocessing, self.bits, self._versions(self._domain.entries))
         if key != self._cache_key:
             self._cache, self._cache_key = self._empty_cache(model), key
 
@@ -245,11 +250,14 @@ class DomainDataModule(LightningDataModule):
         return self._listed
 
     @property
+    def _domain_files(self) -> list[str]:
+        return [str(entry.source) for entry in self._domain.entries if isinstance(entry.version, FileVersion)]
+
+    @property
     def _contents(self) -> dict[Any, Content]:
         """What the listed files held when they were first read, which every later read is held to."""
         if self._pinned is None:
-            files = [str(entry.source) for entry in self._domain.entries if isinstance(entry.version, FileVersion)]
-            self._pinned = self._hashed = read_contents(files, self._hashed)
+            self._pinned = self._hashed = read_contents(self._domain_files, self._hashed)
         return self._pinned
 
     @property
@@ -270,14 +278,15 @@ class DomainDataModule(LightningDataModule):
 
     def _empty_cache(self, model: Any) -> ImageCache:
         sources = [entry.source for entry in self._domain.entries]
-        read = partial(read_unchanged, self.reader()[0], self._contents)
+        decode, self._threads = self.reader()
+        read = partial(read_unchanged, decode, self._contents)
         return ImageCache(sources, read, model.preprocessing, self.cache_gb * 1e9)
 
     def _images(self, rows: np.ndarray, cache: ImageCache | None = None) -> LabelledImages:
         return LabelledImages(cache or self._bound_cache, rows, cast(np.ndarray, self._labels))
 
     def _decoded(self, rows: np.ndarray) -> LabelledImages:
-        self._bound_cache.fill(rows, self._trainer, threads=self.reader()[1])
+        self._bound_cache.fill(rows, self._trainer, self._threads)
         return self._images(rows)
 
     def _ordered_loader(self, rows: np.ndarray) -> DataLoader:

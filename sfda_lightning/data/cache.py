@@ -47,6 +47,9 @@ class ImageCache:
                 image[:] = self._decode(row)
         return torch.from_numpy(images).permute(0, 3, 1, 2)
 
+    def emptied(self) -> "ImageCache":
+        return ImageCache(self.sources, self.read, self.preprocessing, self.budget)
+
     def fill(self, rows: np.ndarray, trainer: Trainer, threads: int) -> None:
         """Decode the rows that are new. Every rank calls this, and every rank raises if one image is unreadable."""
         rows = rows[~self.checked[rows]]

@@ -2,14 +2,10 @@
 
 import hashlib
 import operator
-import random
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-import numpy as np
-import torch
 from PIL import Image
 from torch import Tensor
 from torch.utils.data import ConcatDataset, DataLoader, Dataset, IterableDataset, Subset
@@ -18,10 +14,16 @@ from tqdm.auto import tqdm
 from sfda_lightning.data.base import CACHE_GB, DomainDataModule, Entry, checked_classes
 from sfda_lightning.data.batch import UNLABELLED
 from sfda_lightning.data.cache import Decoder
-from sfda_lightning.data.decoding import resized, upright_rgb
+from sfda_lightning.data.collation import refuse_changes
+from sfda_lightning.data.contents import RELIST
+from sfda_lightning.data.decoding import UnreadableImageError, resized
+from sfda_lightning.data.depth import UnknownDepthError, common_bits
+from sfda_lightning.data.items import image_and_label, rgb, seeded
+from sfda_lightning.data.samplers import visited
+from sfda_lightning.data.samples import Samples, read_samples
 from sfda_lightning.models.preprocessing import Preprocessing
 
-ROUNDING = 1e-3  # how far a resized float image may stray from 0..1
+REDRAWS = 200  # an item that gives the same pixels this often has no random transform
 
 
 class DatasetDataModule(DomainDataModule):
@@ -41,15 +43,23 @@ class DatasetDataModule(DomainDataModule):
         batch_size: int | None = None,
         num_workers: int | None = None,
         cache_gb: float = CACHE_GB,
+        bits: int | None = None,
     ) -> None:
-        if isinstance(dataset, DataLoader):
-            batch_size = dataset.batch_size if batch_size is None else batch_size
-            num_workers = dataset.num_workers if num_workers is None else num_workers
-            dataset = _dataset_of(dataset)
+        loader = dataset if isinstance(dataset, DataLoader) else None
+        dataset = dataset.dataset if isinstance(dataset, DataLoader) else dataset
         if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__len__"):
             raise TypeError("Methods keep state for each image, so the dataset needs __len__ and __getitem__.")
-        super().__init__(None, holdout, 64 if batch_size is None else batch_size, num_workers or 0, cache_gb)
+        self._sampled: list[int] | None = None
+        if loader is not None:
+            batch_size = loader.batch_size if batch_size is None else batch_size
+            num_workers = loader.num_workers if num_workers is None else num_workers
+            indices = visited(loader)
+            refuse_changes(loader, indices)
+            if len(indices) < len(dataset):
+                dataset, self._sampled = Subset(dataset, indices), indices
+        super().__init__(None, holdout, 64 if batch_size is None else batch_size, num_workers or 0, cache_gb, bits)
         self.dataset: Any = dataset
+        self._found_bits = bits
         self.label_names = checked_classes(_own_classes(dataset) if classes is None else classes)
 
     @property
@@ -58,20 +68,28 @@ class DatasetDataModule(DomainDataModule):
         return list(self.label_names or super().classes)
 
     def reader(self) -> tuple[Decoder, int]:
-        return partial(_read, self.dataset), 1
+        digests = [entry.identity for entry in self._domain.entries]
+        return partial(_read, self.dataset, self._found_bits, digests), 1
 
     def list_images(self) -> list[Entry]:
         if not len(self.dataset):
             raise ValueError("The dataset is empty. Pass one that holds images.")
+        try:
+            return self._read_entries(self.bits)
+        except UnknownDepthError:  # the other images may settle it
+            items = ((f"Item {index}", _samples(self.dataset, index)) for index in range(len(self.dataset)))
+            return self._read_entries(common_bits(items))
+
+    def _read_entries(self, bits: int | None) -> list[Entry]:
+        self._found_bits = bits
         silent = not (self.trainer and self.trainer.progress_bar_callback and self.trainer.is_global_zero)
-        indices = range(len(self.dataset))
-        with _random_state_kept():
-            return [self._entry(index) for index in tqdm(indices, "Reading", leave=False, disable=silent, delay=1)]
+        indices = tqdm(range(len(self.dataset)), "Reading", leave=False, disable=silent, delay=1)
+        return [self._entry(index) for index in indices]
 
     def _entry(self, index: int) -> Entry:
-        image, label = _item(self.dataset, index)
-        digest = f"{image.size} {hashlib.sha256(image.tobytes()).hexdigest()}"
-        return Entry(str(index), self._label(label, index), index, identity=digest, version=digest)
+        image, label = _item(self.dataset, index, self._found_bits)
+        path, digest = str(self._sampled[index] if self._sampled else index), _digest(image)
+        return Entry(path, self._label(label, index), index, identity=digest, version=digest)
 
     def _label(self, label: Any, index: int) -> str | int | None:
         if label is None or isinstance(label, str):
@@ -90,12 +108,6 @@ class DatasetDataModule(DomainDataModule):
         return self.label_names[number] if self.label_names else number
 
 
-def _dataset_of(loader: DataLoader) -> Dataset:
-    """The items that a loader visits: its sampler may hold a split."""
-    indices = getattr(getattr(loader.batch_sampler, "sampler", loader.sampler), "indices", None)
-    return loader.dataset if indices is None else Subset(loader.dataset, sorted(map(int, indices)))
-
-
 def _own_classes(dataset: Any) -> list[str] | None:
     if isinstance(dataset, Subset):
         return _own_classes(dataset.dataset)
@@ -107,49 +119,35 @@ def _own_classes(dataset: Any) -> list[str] | None:
     return checked_classes(getattr(dataset, "classes", None))
 
 
-@contextmanager
-def _random_state_kept() -> Iterator[None]:
-    states = random.getstate(), np.random.get_state(), torch.get_rng_state()
+def _read(dataset: Any, bits: int | None, digests: Sequence[str], index: int, preprocessing: Preprocessing) -> Tensor:
     try:
-        yield
-    finally:
-        random.setstate(states[0])
-        np.random.set_state(states[1])
-        torch.set_rng_state(states[2])
+        image = _item(dataset, index, bits)[0]
+    except (IndexError, FileNotFoundError) as error:
+        raise UnreadableImageError(f"Item {index} of the dataset: has gone ({error}) {RELIST}") from error
+    if (digest := _digest(image)) != digests[index]:
+        # A transform with a generator of its own gives other pixels each time, but of the same image.
+        redrawn = (_digest(_item(dataset, index, bits)[0]) for _ in range(REDRAWS))
+        if all(other == digest for other in redrawn):
+            raise UnreadableImageError(f"Item {index} of the dataset: has changed {RELIST}")
+    return resized(image, preprocessing)
 
 
-def _read(dataset: Any, index: int, preprocessing: Preprocessing) -> Tensor:
-    with _random_state_kept():
-        return resized(_item(dataset, index)[0], preprocessing)
-
-
-def _item(dataset: Any, index: int) -> tuple[Image.Image, Any]:
-    for seed in (random.seed, np.random.seed, torch.default_generator.manual_seed):
-        seed(index)
-    item = dataset[index]
-    image, label, *_ = (*item, None) if isinstance(item, tuple | list) else (item, None)
+def _item(dataset: Any, index: int, bits: int | None) -> tuple[Image.Image, Any]:
+    with seeded(index):
+        image, label = image_and_label(dataset[index])
     try:
-        return upright_rgb(image if isinstance(image, Image.Image) else _from_array(image)), label
+        return rgb(image, bits), label
+    except UnknownDepthError:
+        raise
     except ValueError as error:
         raise ValueError(f"Item {index} of the dataset is not a usable image: {error}.") from error
 
 
-def _from_array(array: Any) -> Image.Image:
-    if not isinstance(array, Tensor | np.ndarray):
-        raise ValueError(f"it is a {type(array).__name__}; return a Pillow image, a tensor or an array")
-    pixels = array.detach().cpu() if isinstance(array, Tensor) else torch.from_numpy(array.copy())
-    if pixels.is_floating_point():
-        low, high = pixels.min().item(), pixels.max().item()
-        if not (low >= -ROUNDING and high <= 1 + ROUNDING):
-            raise ValueError(
-                f"its values run from {low:.3g} to {high:.3g}, and floats must lie in 0..1. "
-                "The model normalises its own input, so remove Normalize from the transform"
-            )
-        pixels = pixels.float().mul(255).round().byte()
-    if pixels.dtype != torch.uint8:
-        raise ValueError(f"its type is {pixels.dtype}; use uint8, or floats in 0..1")
-    if pixels.ndim == 3 and len(pixels) in (1, 3, 4) and (isinstance(array, Tensor) or pixels.shape[2] > 4):
-        pixels = pixels.permute(1, 2, 0)
-    if pixels.ndim != 2 and not (pixels.ndim == 3 and pixels.shape[2] in (1, 3, 4)):
-        raise ValueError(f"its shape is {tuple(array.shape)}; use H x W, C x H x W or H x W x C, with 1, 3 or 4 for C")
-    return Image.fromarray((pixels.squeeze(2) if pixels.ndim == 3 else pixels).numpy())
+def _samples(dataset: Any, index: int) -> Samples | None:
+    with seeded(index):
+        image = image_and_label(dataset[index])[0]
+    return read_samples(image) if isinstance(image, Image.Image) else None
+
+
+def _digest(image: Image.Image) -> str:
+    return f"{image.size} {hashlib.sha256(image.tobytes()).hexdigest()}"

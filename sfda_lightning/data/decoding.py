@@ -1,14 +1,20 @@
 """From a file, or an image in memory, to 8-bit RGB pixels at a model's size."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, UnidentifiedImageError
 from pillow_heif import register_heif_opener
 from torch import Tensor
 
+from sfda_lightning.data.depth import UnknownDepthError, checked_bits, common_bits, eight_bit
+from sfda_lightning.data.orientation import upright
+from sfda_lightning.data.profiles import in_srgb
+from sfda_lightning.data.samples import DEEP_FORMATS, Samples, read_samples
 from sfda_lightning.models.preprocessing import Preprocessing
 
 register_heif_opener()
@@ -32,10 +38,14 @@ class UnreadableImageError(ValueError):
         return cls(f"{len(problems)} image(s) cannot be read:\n  " + "\n  ".join(sorted(problems)))
 
 
-def read_image(path: str | Path, preprocessing: Preprocessing) -> Tensor:
-    """The upright image in a file, as a uint8 tensor of 3 x resize x resize."""
+def read_image(path: str | Path, preprocessing: Preprocessing, bits: int | None = None) -> Tensor:
+    """The upright image in a file, as a uint8 tensor of 3 x resize x resize.
+
+    `bits` is how many bits of a 16-bit image are in use, where the file does not say.
+    """
+    checked_bits(bits)
     try:
-        return _decode(Path(path), preprocessing)
+        return _decode(Path(path), preprocessing, bits)
     except UnidentifiedImageError as error:
         raise UnreadableImageError(f"{path}: is empty, damaged or not an image") from error
     except Image.DecompressionBombError as error:
@@ -44,27 +54,54 @@ def read_image(path: str | Path, preprocessing: Preprocessing) -> Tensor:
         raise UnreadableImageError(f"{path}: {error}") from error
 
 
-def _decode(path: Path, preprocessing: Preprocessing) -> Tensor:
+def shared_bits(files: Iterable[str]) -> int | None:
+    """The `bits` that these files show between them. Raises if some need it, and none shows it."""
+    try:
+        return common_bits((file, _samples_in(file)) for file in files)
+    except UnknownDepthError as error:
+        raise UnreadableImageError(str(error)) from None
+
+
+def _samples_in(file: str) -> Samples | None:
+    # Decoding reports a bad file later, along with all the others.
+    with suppress(Exception), Image.open(file, formats=DEEP_FORMATS) as image:
+        return read_samples(image) if image.width * image.height <= MAX_PIXELS else None
+    return None
+
+
+def _decode(path: Path, preprocessing: Preprocessing, bits: int | None) -> Tensor:
     if path.suffix.lower() in REFUSED_SUFFIXES:
         raise ValueError(f"{path.suffix} files are not read; convert it to JPEG or PNG")
     with Image.open(path, formats=FORMATS) as image:
         if image.width * image.height > MAX_PIXELS:
             raise Image.DecompressionBombError
+        if image.format == "TIFF":
+            _refuse_stack(image)
         if image.width * image.height > DRAFT_PIXELS:
             image.draft(None, (2 * preprocessing.resize, 2 * preprocessing.resize))
-        return resized(upright_rgb(image), preprocessing)
+        return resized(upright_rgb(image, bits, image.info.get("icc_profile")), preprocessing)
 
 
-def upright_rgb(image: Image.Image) -> Image.Image:
+def _refuse_stack(tiff: Any) -> None:
+    """A smaller second page is a preview. Any other is a channel, a slice or a page that would be left out."""
+    if tiff.is_animated:
+        pixels = tiff.width * tiff.height
+        tiff.seek(1)
+        is_mask = tiff.tag_v2.get(ExifTags.Base.NewSubfileType, 0) & 4
+        if tiff.width * tiff.height >= pixels and not is_mask:
+            raise ValueError(f"it is a stack of {tiff.n_frames} pages; save the one that you mean as a file of its own")
+        tiff.seek(0)
+
+
+def upright_rgb(image: Image.Image, bits: int | None = None, profile: bytes | None = None) -> Image.Image:
     """The image as a viewer shows it: turned by its EXIF orientation, in 8 bits, on white where it is transparent."""
-    sixteen_bit = image.mode.startswith("I;16") or (image.mode == "I" and image.format == "PPM")
-    image = ImageOps.exif_transpose(image)
-    if sixteen_bit:
-        grey = np.asarray(image)
-        transparent = grey == image.info.get("transparency", -1)
-        image = Image.fromarray(np.where(transparent, 255, np.rint(grey / np.float32(257))).astype(np.uint8))
+    if samples := read_samples(image):
+        image = eight_bit(samples, image.mode, bits)
     elif image.mode in ("I", "F"):
         raise ValueError("its pixels are signed or 32-bit numbers, which have no fixed white; save it in 8 or 16 bits")
+    else:
+        image = upright(image)
+    image = in_srgb(image, profile)
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image if image.mode == "RGB" else image.convert("RGB")

@@ -7,7 +7,8 @@ from typing import Literal
 from sfda_lightning.data.base import CACHE_GB, DomainDataModule, Entry
 from sfda_lightning.data.files import file_entries
 from sfda_lightning.data.list_file import Listed, read_list
-from sfda_lightning.data.names import match_names
+from sfda_lightning.data.names import examples, match_names
+from sfda_lightning.data.splits import split_named
 
 _NUMBER = re.compile(r"\+?\d+(\.0*|(\.\d*)?[eE]\+\d\d)?")  # 12, 12.0, or 1.2e+01 as NumPy writes it
 
@@ -33,8 +34,9 @@ class ImageListDataModule(DomainDataModule):
         batch_size: int = 64,
         num_workers: int = 0,
         cache_gb: float = CACHE_GB,
+        bits: int | None = None,
     ) -> None:
-        super().__init__(classes, holdout, batch_size, num_workers, cache_gb)
+        super().__init__(classes, holdout, batch_size, num_workers, cache_gb, bits)
         if labels_from not in ("auto", "folders", "column"):
             raise ValueError(f"labels_from must be 'auto', 'folders' or 'column', not {labels_from!r}.")
         self.root, self.list_file, self.labels_from = Path(root).expanduser(), Path(list_file).expanduser(), labels_from
@@ -44,7 +46,7 @@ class ImageListDataModule(DomainDataModule):
         list_file = self.list_file if self.list_file.exists() else self.root / self.list_file
         if not list_file.is_file():
             raise FileNotFoundError(f"There is no list file {self.list_file}. Pass its path, or its name in the root.")
-        lines = read_list(list_file, self.root)
+        lines = read_list(list_file, self.root, labelled=self.labels_from != "folders")
         return file_entries(self.root, zip((line.path for line in lines), self._read_labels(lines), strict=True))
 
     def _of_chosen_classes(self, entries: list[Entry]) -> list[Entry]:
@@ -55,6 +57,11 @@ class ImageListDataModule(DomainDataModule):
         if self.labels_from == "folders":
             return [line.folder for line in lines]
         written = {line.label for line in lines if line.label is not None}
+        if self.labels_from == "auto" and len(written) > 1 and all(map(split_named, written)):
+            raise ValueError(
+                f"The labels in {self.list_file} are {examples(sorted(written))}, which name splits. List one split's "
+                "images without that column. If they are classes, pass labels_from='column'."
+            )
         if not all(map(_NUMBER.fullmatch, written)):
             return [line.label for line in lines]
         numbers = {label: int(float(label)) for label in written}

@@ -25,6 +25,11 @@ def plant(root, *paths):
     return root
 
 
+def solid(count):
+    """Like `plant`, as one tensor."""
+    return torch.arange(count, dtype=torch.uint8).view(-1, 1, 1, 1).expand(-1, 3, 4, 4).clone()
+
+
 def everything(data):
     return data.scoring_images[list(range(len(data.paths)))]
 

@@ -21,7 +21,7 @@ def root(tmp_path):
 @pytest.fixture
 def decodes(monkeypatch):
     paths, decode = [], decoding._decode
-    monkeypatch.setattr(decoding, "_decode", lambda path, sizes: paths.append(path) or decode(path, sizes))
+    monkeypatch.setattr(decoding, "_decode", lambda path, *rest: paths.append(path) or decode(path, *rest))
     return paths
 
 

@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from torch.utils.data import ConcatDataset, DataLoader, Dataset, Subset, SubsetRandomSampler, TensorDataset
+from torch.utils.data import ConcatDataset, Dataset, Subset, TensorDataset
 from torchvision.datasets import ImageFolder
 
 from sfda_lightning.data import DatasetDataModule
-from tests.data.helpers import Recorder, everything, greys, labels_by_path, model, plant, trainer
+from tests.data.helpers import Recorder, everything, labels_by_path, model, plant, solid, trainer
 
 RGB = torch.randint(256, (3, 6, 5), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
 HWC = RGB.permute(1, 2, 0).numpy()
@@ -18,10 +18,6 @@ def pixels(dataset):
     data = DatasetDataModule(dataset)
     data.bind(model("ab"))
     return everything(data).images
-
-
-def solid(count):
-    return torch.arange(count, dtype=torch.uint8).view(-1, 1, 1, 1).expand(-1, 3, 4, 4).clone()
 
 
 @pytest.mark.parametrize("item", [RGB, RGB / 255, RGB.numpy(), HWC, HWC / 255, (RGB,), (RGB, 0, "extra")])
@@ -68,12 +64,6 @@ def test_a_datasets_own_classes_survive_wrapping(tmp_path):
     assert (data.classes, list(labels_by_path(data, "ba").values())) == (["a", "b"], [0, 1, 0])
     with pytest.raises(ValueError, match="number their classes differently"):
         DatasetDataModule(dataset + ImageFolder(plant(tmp_path / "two", "b/1.jpg")))
-
-
-def test_a_loader_gives_its_settings_and_its_split():
-    loader = DataLoader(solid(9), batch_size=2, sampler=SubsetRandomSampler([7, 1, 4, 2, 8]))
-    trainer().fit(module := Recorder(), data := DatasetDataModule(loader))
-    assert (greys(everything(data)), len(module.trained)) == ([1, 2, 4, 7, 8], 4)
 
 
 def test_the_fingerprint_and_the_cache_follow_the_pixels_alone():

@@ -4,7 +4,7 @@ import zlib
 import numpy as np
 import pytest
 import torch
-from PIL import Image
+from PIL import Image, ImageCms
 from torchvision.transforms.v2 import functional as F
 
 from sfda_lightning.data import UnreadableImageError, read_image
@@ -101,3 +101,51 @@ def test_the_pixel_limit_is_read_from_the_header(tmp_path, side):
     file.write_bytes(png[:12] + header + struct.pack(">I", zlib.crc32(header)) + png[33:])
     with pytest.raises(UnreadableImageError, match="80,000,000 pixels"):
         read_image(file, preprocessing())
+
+
+def exif_with(*tags):
+    """Each tag is its number, type, count and four bytes of value."""
+    fields = b"".join(struct.pack("<HHI4s", *tag) for tag in sorted(tags))
+    return b"Exif\0\0II*\0" + struct.pack("<IH", 8, len(tags)) + fields + bytes(4)
+
+
+@pytest.mark.parametrize("name", ["a.jpg", "a.png", "a.webp"])
+@pytest.mark.parametrize(
+    "tags",
+    [
+        [(274, 3, 1, b"\6"), (282, 2, 3, b"72")],
+        [(274, 3, 1, b"\6"), (271, 11, 1, b"\0\0\x80?")],
+        [(274, 3, 1, b"\6"), (34665, 2, 3, b"ab")],
+        [(274, 2, 2, b"6")],
+        [(274, 1, 1, b"\6")],
+    ],
+)
+def test_a_mistyped_exif_tag_does_no_harm(tmp_path, name, tags):
+    gradient().transpose(Image.Transpose.ROTATE_90).save(tmp_path / name, exif=exif_with(*tags))
+    assert distance(tmp_path / name, gradient()) < 4
+
+
+@pytest.mark.parametrize("name", ["a.jpg", "a.png", "a.webp"])
+def test_exif_data_that_is_rubbish_is_ignored(tmp_path, name):
+    gradient().save(tmp_path / name, exif=b"Exif\0\0rubbish, and more")
+    assert distance(tmp_path / name, gradient()) < 4
+
+
+@pytest.mark.parametrize("mode", ["RGB", "RGBA", "P"])
+def test_a_colour_profile_is_applied_unless_it_is_srgb_or_damaged(tmp_path, mode):
+    srgb = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+    red_for_blue = srgb.replace(b"rXYZ", b"?XYZ").replace(b"bXYZ", b"rXYZ").replace(b"?XYZ", b"bXYZ")
+    image = gradient().convert(mode)
+    for profile in (srgb, b"damaged"):
+        image.save(tmp_path / "a.png", icc_profile=profile)
+        assert distance(tmp_path / "a.png", image) == 0
+    image.save(tmp_path / "a.png", icc_profile=red_for_blue)
+    assert distance(tmp_path / "a.png", Image.merge("RGB", image.convert("RGB").split()[::-1])) < 1
+
+
+def test_a_tiff_may_hold_a_preview_but_no_stack(tmp_path):
+    gradient().save(tmp_path / "a.tif", append_images=[gradient(6, 4)])
+    assert distance(tmp_path / "a.tif", gradient()) == 0
+    gradient().save(tmp_path / "a.tif", append_images=[gradient()] * 2)
+    with pytest.raises(UnreadableImageError, match="stack of 3 pages"):
+        read_image(tmp_path / "a.tif", preprocessing())

@@ -124,3 +124,36 @@ def test_it_pickles_after_a_fit(tmp_path):
 def test_bad_arguments_are_named(tmp_path, bad):
     with pytest.raises(ValueError, match=next(iter(bad))):
         ImageFolderDataModule(tmp_path, **bad)
+
+
+@pytest.mark.parametrize(
+    "folders",
+    [
+        "train/cat train/dog valid/cat test/dog",
+        "Training/cat VAL/cat",
+        "train test",
+        "seg_train/cat dev_set/cat",
+        "test/cat",
+        "train/cat train/dog unlabelled extra",
+        "train/cat cat dog",
+        "images/cat images/dog .",
+        "export/cat export/dog",
+    ],
+)
+def test_splits_and_wrappers_are_not_classes(tmp_path, folders):
+    plant(tmp_path, *(f"{folder}/1.jpg" for folder in folders.split()))
+    with pytest.raises(ValueError, match=f"'{folders.split()[0].partition('/')[0]}'.*labels=False"):
+        ImageFolderDataModule(tmp_path).classes  # noqa: B018
+    assert ImageFolderDataModule(tmp_path, labels=False).num_images == len(folders.split())
+
+
+@pytest.mark.parametrize(
+    "folders", ["bus car train", "bus/a car/a train/a train/b", "bus train/2024", "invalid valid", "train", "cat/2024"]
+)
+def test_classes_that_only_look_like_them(tmp_path, folders):
+    plant(tmp_path, *(f"{folder}/1.jpg" for folder in folders.split()))
+    assert ImageFolderDataModule(tmp_path).classes == sorted({path.partition("/")[0] for path in folders.split()})
+
+
+def test_classes_says_that_splits_are_classes(tmp_path):
+    assert ImageFolderDataModule(plant(tmp_path, "test/1.jpg", "dev/1.jpg"), classes=["dev", "test"]).num_images == 2

@@ -119,3 +119,64 @@ def test_bad_lists(listed, text, cause):
 def test_other_encodings_are_refused(listed, encoding):
     with pytest.raises(ValueError, match="Save it as UTF-8"):
         listed(CLEAN, encoding=encoding).setup("fit")
+
+
+@pytest.mark.parametrize("start", ["", "./", "../", "{root}/", "/elsewhere/data/", "C:/data/"])
+@pytest.mark.parametrize(("named", "given"), [("train", "test"), ("cam1", "cam2"), ("train/images", "val/images")])
+@pytest.mark.parametrize("exists", [True, False])
+def test_a_list_never_reads_a_namesake(listed, tmp_path, start, named, given, exists):
+    paths = [f"{given}/0.png", f"{named}/0.png"][: 1 + exists]
+    data = listed(f"{start.format(root=tmp_path / 'root')}{named}/0.png", paths, root=given)
+    try:
+        files = [file.resolve() for file in data.files]
+    except ValueError as error:
+        assert named.partition("/")[0] in str(error)
+    else:
+        assert files == [tmp_path / "root" / named / "0.png"]
+
+
+@pytest.mark.parametrize("start", ["", "{root}/", "/elsewhere/"])
+@pytest.mark.parametrize("beside", ["left/cat/0.png", "left/cat/1.png"])
+def test_a_folder_of_any_name_that_is_here_is_not_replaced(listed, tmp_path, start, beside):
+    data = listed(f"{start.format(root=tmp_path / 'root')}left/cat/0.png", ["right/cat/0.png", beside], root="right")
+    with pytest.raises(ValueError, match=r"left/cat/0\.png, and .* is not that file"):
+        data.setup("fit")
+
+
+def test_a_list_of_two_folders_does_not_fit_one_of_them(listed):
+    with pytest.raises(ValueError, match="'dog', but the folder holds 'cat'"):
+        listed("cat/1.jpg\ndog/2.jpg", ["cat/1.jpg", "cat/2.jpg"], root="cat").setup("fit")
+
+
+def test_a_list_fits_its_own_folder_and_a_copy(listed, tmp_path):
+    plant(tmp_path / "original", "cat/1.jpg")
+    for start in (tmp_path / "original", tmp_path / "root/val", "/elsewhere/validation", "val"):
+        assert listed(f"{start}/cat/1.jpg", ["val/cat/1.jpg"], root="val").paths == ["cat/1.jpg"]
+
+
+def test_a_path_into_the_root_is_taken_as_it_is(listed, tmp_path):
+    assert listed(f"{tmp_path}/root/1.jpg", ["1.jpg", "root/1.jpg"]).paths == ["1.jpg"]
+
+
+@pytest.mark.parametrize(
+    ("text", "label"),
+    [
+        ("path,split\ncat/1.jpg,cat", -1),
+        ("file name\tfold\ncat/1.jpg\t0", -1),
+        ("path id\ncat/1.jpg 0", -1),
+        ("file name\ncat/1.jpg", -1),
+        ("path split label\ncat/1.jpg train cat", 1),
+        ("path label split\ncat/1.jpg cat train", 1),
+        (",path,Labels\n0,cat/1.jpg,cat", 1),
+    ],
+)
+def test_only_a_label_column_is_the_label(listed, text, label):
+    assert labels_by_path(listed(text), CLASSES) == {"cat/1.jpg": label}
+
+
+def test_a_column_that_may_be_anything_is_asked_about(listed):
+    with pytest.raises(ValueError, match=r"'camera'.*one 'label'"):
+        listed("path,camera\ncat/1.jpg,0").setup("fit")
+    assert listed("path,camera\ncat/1.jpg,0", labels_from="folders").classes == ["cat"]
+    with pytest.raises(ValueError, match="name splits"):
+        listed("cat/1.jpg,train\ncat/3.jpg,test").setup("fit")
