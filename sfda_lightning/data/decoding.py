@@ -35,7 +35,9 @@ class UnreadableImageError(ValueError):
 
     @classmethod
     def naming(cls, problems: Collection[str]) -> "UnreadableImageError":
-        return cls(f"{len(problems)} image(s) cannot be read:\n  " + "\n  ".join(sorted(problems)))
+        return cls(
+            "\n  ".join([f"{len(problems)} image(s) cannot be read. Replace or remove them:", *sorted(problems)])
+        )
 
 
 def read_image(path: str | Path, preprocessing: Preprocessing, bits: int | None = None) -> Tensor:

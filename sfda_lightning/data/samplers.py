@@ -58,7 +58,7 @@ def _epoch(sampler: Any, epoch: int, size: int) -> set[int] | None:
 
 def _flattened(sampler: Any) -> Iterator[int]:
     for drawn in sampler:
-        is_batch = isinstance(drawn, list | tuple | range) or getattr(drawn, "ndim", 0)
+        is_batch = isinstance(drawn, list | tuple | range) or getattr(drawn, "ndim", 0) > 0
         try:
             yield from map(operator.index, drawn if is_batch else [drawn])
         except TypeError:

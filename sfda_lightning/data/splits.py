@@ -32,8 +32,8 @@ def refuse_wrappers(root: Path, paths: Iterable[str]) -> None:
     if wrappers:
         first = next((name for name in wrappers if split_named(name) == "train"), wrappers[0])
         raise ValueError(
-            f"{root} holds {examples(wrappers, 10)}, which seem(s) to be splits or to hold the classes, not to be "
-            f"classes. Pass the folder that you mean, such as {root / first}. To read all the images without labels, "
+            f"{root} holds {examples(wrappers, 10)}, and a split or a folder of class folders is no class. "
+            f"Pass the folder that you mean, such as {root / first}. To read all the images without labels, "
             "pass ImageFolderDataModule(root, labels=False). If these are classes, name them all in classes=[...]."
         )
 
