@@ -2,7 +2,6 @@
 
 import csv
 import os
-import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -10,12 +9,8 @@ from typing import NamedTuple
 from torch import Tensor
 
 from sfda_lightning.callbacks.evaluation import UNKNOWN
-from sfda_lightning.files import atomic
-from sfda_lightning.functional.metrics import decide
-
-# Each rule also applies to a name that looks as if it had been applied, so that it can be undone.
-FORMULA = re.compile(r"'*(\s*[=+\-@＝＋－＠]|[\t\r\n])")
-ESCAPE = re.compile(r"\\u(d[89a-f][0-9a-f]{2}|005c)")
+from sfda_lightning.functional.metrics import OpenSet, decide
+from sfda_lightning.spreadsheets import from_cell, write_csv
 
 
 class Prediction(NamedTuple):
@@ -31,7 +26,7 @@ def write_predictions(
     paths: Sequence[str | os.PathLike[str]],
     logits: Tensor,
     classes: Sequence[str],
-    open_set: bool = False,
+    open_set: OpenSet = False,
 ) -> None:
     """Write `path,class,confidence` for every image, atomically. The confidence is the highest class probability.
 
@@ -47,15 +42,10 @@ def write_predictions(
         raise ValueError(
             f"The logits of {len(broken)} image(s), such as {paths[broken[0]]!r}, are not finite. Check the weights."
         )
-    names = [_to_cell(name) for name in (*classes, UNKNOWN)]
-    rows = zip(paths, decide(logits, open_set).tolist(), confidences.tolist(), strict=True)
-    with (
-        atomic(path) as temporary,
-        temporary.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file,
-    ):
-        writer = csv.writer(file)
-        writer.writerow(["path", "class", "confidence"])
-        writer.writerows((_to_cell(os.fspath(image)), names[at], f"{confidence:.6f}") for image, at, confidence in rows)
+    names = [*classes, UNKNOWN]
+    answers = zip(paths, decide(logits, open_set).tolist(), confidences.tolist(), strict=True)
+    rows = [(os.fspath(image), names[at], f"{confidence:.6f}") for image, at, confidence in answers]
+    write_csv(path, [("path", "class", "confidence"), *rows])
 
 
 def read_predictions(path: str | os.PathLike[str]) -> list[Prediction]:
@@ -64,14 +54,4 @@ def read_predictions(path: str | os.PathLike[str]) -> list[Prediction]:
         rows = csv.DictReader(file)
         if not {"path", "class", "confidence"} <= set(rows.fieldnames or ()):
             raise ValueError(f"{path} needs the comma-separated columns path, class and confidence.")
-        return [Prediction(_from_cell(row["path"]), _from_cell(row["class"]), float(row["confidence"])) for row in rows]
-
-
-def _to_cell(name: str) -> str:
-    name = ESCAPE.sub(r"\\u005cu\1", name)
-    return f"'{name}" if FORMULA.match(name) else name
-
-
-def _from_cell(cell: str) -> str:
-    name = cell.removeprefix("'") if FORMULA.match(cell) else cell
-    return ESCAPE.sub(lambda escape: chr(int(escape[1], 16)), name)
+        return [Prediction(from_cell(row["path"]), from_cell(row["class"]), float(row["confidence"])) for row in rows]
