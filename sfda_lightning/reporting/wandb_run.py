@@ -5,43 +5,48 @@ import re
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import wandb
 from lightning.pytorch.loggers import WandbLogger
 from lightning.pytorch.utilities import rank_zero_only
 from PIL import Image
 
-from sfda_lightning.reporting.blocks import Block, Card, Chart, Charts, Gallery, Matrix, Table
+from sfda_lightning.models import Classifier
+from sfda_lightning.reporting.blocks import Block, Card, Chart, Charts, Gallery, Matrix, Measure, Section, Table
 from sfda_lightning.reporting.figures import COLOUR_NAMES
-
-if TYPE_CHECKING:
-    from sfda_lightning.reporting.report import Report
 
 
 @rank_zero_only
-def log_report(report: "Report", logger: WandbLogger, images: bool) -> None:
+def log_summary(logger: WandbLogger, config: dict[str, Any], summary: list[Measure], notes: list[str]) -> None:
     if not isinstance(logger, WandbLogger):
         raise TypeError(f"Report.log needs a WandbLogger, not {type(logger).__name__}. For a file, use Report.write.")
     run = logger.experiment
-    logger.log_hyperparams(report.config)
-    for measure in report.summary:
+    logger.log_hyperparams(config)
+    for measure in summary:
         run.summary[f"report/{measure.key}_after"] = measure.after
         if measure.before is not None:
             run.summary[f"report/{measure.key}_before"] = measure.before
-    if report.notes:
-        run.summary["report/notes"] = " ".join(report.notes)
+    if notes:
+        run.summary["report/notes"] = " ".join(notes)
 
-    blocks = [block for section in report.sections for block in section.blocks]
-    media = dict(item for block in blocks for item in _media(block, images))
-    if images:
-        media["page"] = wandb.Html(io.StringIO(report.html()), inject=False)
+
+@rank_zero_only
+def log_sections(logger: WandbLogger, sections: list[Section], page: str | None) -> None:
+    """Thumbnails and file names are sent only together with the `page`, which holds them too."""
+    media = dict(item for section in sections for block in section.blocks for item in _media(block, page is not None))
+    if page is not None:
+        media["page"] = wandb.Html(io.StringIO(page), inject=False)
     # A user's metric can name a curve, and W&B makes a file of each key.
     logger.log_metrics({"report/" + re.sub(r"\W", "_", key): value for key, value in media.items()})
 
+
+@rank_zero_only
+def log_model(logger: WandbLogger, model: Classifier, method: str) -> None:
+    run = logger.experiment
     with tempfile.TemporaryDirectory() as folder:
-        report.model.save(file := Path(folder, "model.safetensors"))
-        artifact = wandb.Artifact(f"adapted-model-{run.id}", "model", metadata={"method": report.config["method"]})
+        model.save(file := Path(folder, "model.safetensors"))
+        artifact = wandb.Artifact(f"adapted-model-{run.id}", "model", metadata={"method": method})
         artifact.add_file(str(file))  # takes a copy
         run.log_artifact(artifact)
 
