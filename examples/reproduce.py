@@ -11,14 +11,12 @@ The exit code is 1 if a run failed or a record could not be used.
 
 import argparse
 import logging
-import signal
 import sys
 from pathlib import Path
 
 import torch
-from lightning.pytorch.utilities.exceptions import SIGTERMException
 
-from sfda_lightning.experiments import Runner, Table, Tracking
+from sfda_lightning.experiments import Runner, Table, Tracking, records
 from sfda_lightning.methods.trainers import PRECISIONS
 from sfda_lightning.recipes import Recipe
 
@@ -36,6 +34,7 @@ def make_parser():
     add("--out", type=Path, default=Path("runs"), help="for records, source models and tables (default: runs)")
     add("--download", action="store_true", help="fetch the benchmark into --root if it is not there")
     add("--table-only", action="store_true", help="train nothing, and make the table from the records in --out")
+    add("--pack", action="store_true", help="move the table's records into one file, records/RECIPE.jsonl")
     add("--wandb", nargs="?", const="sfda-lightning", metavar="PROJECT", help="log each run and the table to W&B")
 
     add = parser.add_argument_group("what to run").add_argument
@@ -90,8 +89,11 @@ def main(arguments=None):
         table = Table(recipe, results)
     except ValueError as error:
         sys.exit(str(error))
+    saved = table.save(out / "tables")
     print(table.markdown())
-    print("Wrote", ", ".join(map(str, table.save(out / "tables"))))
+    print("Wrote", ", ".join(map(str, saved)))
+    if args.pack:
+        records.pack(out / "records" / f"{Path(args.recipe).stem}.jsonl", runs)
     if tracking:
         tracking.log_table(table)
     if args.table_only and not any(results.records.values()):
@@ -106,7 +108,4 @@ if __name__ == "__main__":
     logging.getLogger("sfda_lightning").setLevel(logging.INFO)
     for package in ("lightning.pytorch", "lightning.fabric"):
         logging.getLogger(package).setLevel(logging.WARNING)
-    try:
-        main()
-    except SIGTERMException:  # which would exit with 0, as if the table were done
-        sys.exit(128 + signal.SIGTERM)
+    main()

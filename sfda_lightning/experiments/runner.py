@@ -4,8 +4,8 @@ import logging
 import shutil
 import time
 import warnings
-from collections.abc import Mapping
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -17,31 +17,22 @@ from filelock import FileLock, Timeout
 from sfda_lightning import Classifier, Views, data
 from sfda_lightning.callbacks import Guide, NonFiniteError
 from sfda_lightning.experiments import records
-from sfda_lightning.experiments.methods import defaults, method_class, own_code
-from sfda_lightning.experiments.records import Record
-from sfda_lightning.experiments.run import Cell, Run, Stage, digest
+from sfda_lightning.experiments.records import Record, Results
 from sfda_lightning.experiments.tracking import Tracking
-from sfda_lightning.files import atomic
 from sfda_lightning.methods.checkpoints import plain
 from sfda_lightning.methods.module import ClassifierModule
+from sfda_lightning.recipes.methods import defaults, method_class, own_code
+from sfda_lightning.recipes.run import Cell, Run, Stage, digest
 from sfda_lightning.resuming import exit_on_sigterm, fit_or_resume, resumable_trainer
 
 POLL_SECONDS = 1.0
 TRAINER_DEFAULTS: dict[str, Any] = {"num_sanity_val_steps": 0, "enable_model_summary": False, "devices": 1}
+REMEDY = "Use another output folder, or delete it to make it again."
 log = logging.getLogger(__name__)
 
 
 class SourceFailed(RuntimeError):
-    """A source model could not be trained, so no run that starts from it can be."""
-
-
-@dataclass
-class Results:
-    """Each cell's record or None, why some cells failed, and whether all were checked against the images."""
-
-    records: dict[Cell, Record | None]
-    failures: dict[Cell, str] = field(default_factory=dict)
-    checked: bool = True
+    """A source model could not be trained, so every run that starts from it fails."""
 
 
 @dataclass
@@ -64,20 +55,20 @@ class Runner:
 
     def __post_init__(self) -> None:
         self.out = Path(self.out).expanduser()
-        self._hashes: dict[str, dict[str, str]] = {}  # listing a large domain takes seconds
+        self._hashes: dict[str, dict[str, str]] = {}  # hashing a large domain takes minutes
 
     # Many runs
 
     @exit_on_sigterm()
     def run_all(self, runs: Mapping[Cell, Run]) -> Results:
-        """Carry out what is not done. A run that fails costs no other, and one that another process has is awaited."""
+        """Carry out the runs that have no record, and wait for those of other processes. A failure stops no other."""
         failures: dict[Cell, str] = {}
         failed_sources: dict[str, str] = {}
         waiting = dict(runs)
         while waiting:
             for cell, run in list(waiting.items()):
                 try:
-                    if run.source_key in failed_sources and not self.record_path(run).exists():
+                    if run.source_key in failed_sources and not self.read(run):
                         failures[cell] = failed_sources[run.source_key]
                     else:
                         self.record(run, str(cell), wait=False)
@@ -96,7 +87,7 @@ class Runner:
         return results
 
     def read_all(self, runs: Mapping[Cell, Run]) -> Results:
-        """The records that are there. Nothing is trained or written. One that cannot be used counts as a failure."""
+        """The records that exist, with no training or writing. A record that cannot be used counts as a failure."""
         results = Results(dict.fromkeys(runs))
         for cell, run in runs.items():
             try:
@@ -114,49 +105,44 @@ class Runner:
 
     def read(self, run: Run) -> Record | None:
         """The run's record, if there is one. Raises if it was made from other images, or under other defaults."""
-        path = self.record_path(run)
-        if not path.exists():
+        record, place = records.find(self.record_path(run))
+        if record is None:
             return None
-        record = records.read(path)
-        self._refuse_other_files(path, record["files"], self._at_hand(run, "source") | self._at_hand(run, "target"))
-        if own_code(run.target.method):  # its key covers its defaults, and it may fix arguments of its base
+        self._refuse_other_files(place, record["files"], self._at_hand(run, "source") | self._at_hand(run, "target"))
+        if own_code(run.target.method):  # the key covers this method's code, and so its defaults
             return record
-        present = plain(defaults(run.target.method) | run.target.options | _views(run.target))
-        # A default of None is worked out during the fit, so it cannot be compared.
-        if changed := {name: was for name, was in record["arguments"].items() if present.get(name) not in (None, was)}:
-            raise ValueError(
-                f"{path} was made when the defaults were {changed}. "
-                "Use another output folder, or delete that file to make it again."
-            )
+        unset = {name: value for name, value in defaults(run.target.method).items() if name not in run.target.options}
+        now = plain(unset | _protocol(run.target))
+        if changed := {
+            name: was for name, was in record["arguments"].items() if records.other_default(was, now.get(name))
+        }:
+            raise ValueError(f"{place} was made when the defaults were {changed}. {REMEDY}")
         return record
 
     @exit_on_sigterm()
     def record(self, run: Run, name: str | None = None, wait: bool = True) -> Record:
         """The run's record, after carrying it out if there is none yet.
 
-        `name` is for the log and W&B. Without `wait`, raises `filelock.Timeout` while another process is at it.
+        `name` is for the log and W&B. Without `wait`, raises `filelock.Timeout` if another process has the run.
         """
-        path = self.record_path(run)
-        with self._lock(run.key, wait):
-            if not path.exists():
-                self._publish(run.key, path, self._carry_out(run, name or run.key, wait))
-            self._tidy(run.key)
+        with self._working_on(run.key, wait):
+            if self.read(run) is None:
+                records.write(self.record_path(run), self._carry_out(run, name or run.key, wait))
         return self.read(run)  # type: ignore[return-value]
 
     @exit_on_sigterm()
     def source_model(self, run: Run, wait: bool = True) -> Classifier:
         """The run's source model, trained if it is not there yet. Once it is, the source's images may be absent."""
         path = self._source_path(run)
-        with self._lock(run.source_key, wait):
+        with self._working_on(run.source_key, wait):
             if not path.exists():
                 try:
                     self._train_source(run)
                 except Exception as error:
                     raise SourceFailed(f"The source model could not be trained: {error}") from error
-            self._tidy(run.source_key)
         if not path.with_suffix(".json").exists():
             warnings.warn(f"{path} has no .json file beside it, so its training images are unknown.", stacklevel=2)
-        self._refuse_other_files(path, self._source_files(run), self._at_hand(run, "source"))
+        self._refuse_other_files(str(path), self._source_files(run), self._at_hand(run, "source"))
         return Classifier.load(path)
 
     def _train_source(self, run: Run) -> None:
@@ -168,11 +154,11 @@ class Runner:
         settings = asdict(run) | {"target": None}
         with self._logger(name, "source", settings) as logger:
             self._fit(run, run.source, self._checkpoint(run.source_key, files), module, images, logger)
-        path, finished = self._source_path(run), self._workshop(run.source_key) / "model.safetensors"
-        module.model.save(finished)
-        note = {"settings": settings, "versions": records.versions(), "files": files, "epochs": module.history.epochs}
-        self._publish(run.source_key, path.with_suffix(".json"), note)
-        finished.replace(path)  # last, since it marks the work as done
+        path = self._source_path(run)
+        records.write(
+            path.with_suffix(".json"), {"settings": settings, "files": files, "epochs": module.history.epochs}
+        )
+        module.model.save(path)  # last, since it marks the work as done
 
     def _carry_out(self, run: Run, name: str, wait: bool) -> Record:
         images, target_files = self._prepared(run, "target")  # first, so that a wrong folder costs no training
@@ -182,11 +168,9 @@ class Runner:
         with self._logger(name, run.target.method, asdict(run) | {"key": run.key}) as logger:
             trainer = self._fit(run, run.target, self._checkpoint(run.key, files), module, images, logger)
             [metrics] = trainer.test(module, images, verbose=False)
-        rates = {"lr": module.lr, "decay_power": module.decay_power}  # CRCo picks its own
         return {
             "settings": asdict(run),
-            "arguments": dict(module.hparams) | rates,
-            "versions": records.versions(),
+            "arguments": plain(dict(module.hparams) | {"lr": module.lr, "decay_power": module.decay_power}),
             "device": f"{trainer.world_size} x {trainer.strategy.root_device.type}",
             "files": files,
             "images": images.num_images,
@@ -214,7 +198,7 @@ class Runner:
         return trainer
 
     def _module(self, run: Run, stage: Stage, model: Classifier) -> ClassifierModule:
-        options: dict[str, Any] = stage.options | _views(stage) | {"seed": run.seed}
+        options: dict[str, Any] = stage.options | _protocol(stage) | {"seed": run.seed}
         if "guide" in options:
             options["guide"] = Guide(stage.options["guide"], cache=self.out / "guides")
         return method_class(stage.method)(model, **options)
@@ -223,7 +207,7 @@ class Runner:
         log.info("Running: %s", name)
         return self.tracking.logger(name, job_type, config) if self.tracking else nullcontext(False)
 
-    # The images, and whether they are the ones that a file was made from
+    # The images, and their hashes
 
     def _data(self, run: Run, stage: Stage) -> data.DomainDataModule:
         if self.root is None:
@@ -232,61 +216,45 @@ class Runner:
 
     def _prepared(self, run: Run, side: str) -> tuple[data.DomainDataModule, dict[str, str]]:
         images = self._data(run, getattr(run, side))
-        with self._lock("images", wait=True):  # or each process would download its own copy
+        with self._working_on("images", wait=True):  # or each process would download its own copy
             images.prepare_data()
-        return images, self._file_hashes(run, side)
-
-    def _file_hashes(self, run: Run, side: str) -> dict[str, str]:
-        stage = getattr(run, side)
-        key = digest([side, run.datamodule, stage.data])
-        if key not in self._hashes:
-            self._hashes[key] = records.file_hashes(side, self._data(run, stage))
-        return self._hashes[key]
+        return images, records.file_hashes(side, images)
 
     def _at_hand(self, run: Run, side: str) -> dict[str, str]:
         """The hashes of the "source" or "target" images, or none where those are absent."""
-        try:
-            return self._file_hashes(run, side)
-        except FileNotFoundError:
-            return {}
+        stage = getattr(run, side)
+        if (key := digest([side, run.datamodule, stage.data])) not in self._hashes:
+            with suppress(FileNotFoundError):
+                self._hashes[key] = records.file_hashes(side, self._data(run, stage))
+        return self._hashes.get(key, {})
 
     def _source_files(self, run: Run) -> dict[str, str]:
-        note = self._source_path(run).with_suffix(".json")
-        return records.read(note)["files"] if note.exists() else {}
+        note, _ = records.find(self._source_path(run).with_suffix(".json"))
+        return note["files"] if note else {}
 
-    def _refuse_other_files(self, path: Path, saved: dict[str, str], current: dict[str, str]) -> None:
+    def _refuse_other_files(self, place: str, saved: dict[str, str], current: dict[str, str]) -> None:
         if side := records.other_files(saved, current):
-            raise ValueError(
-                f"{path} was made from other {side} images or labels than {self.root} holds. "
-                "Use another output folder, or delete that file to make it again."
-            )
+            raise ValueError(f"{place} was made from other {side} images or labels than {self.root} holds. {REMEDY}")
 
     # The output folder
 
     def _source_path(self, run: Run) -> Path:
         return self.out / "sources" / f"{run.source_key}.safetensors"
 
-    def _workshop(self, key: str) -> Path:
-        """Holds all that a kill can leave half-made."""
-        return self.out / "unfinished" / key
-
     def _checkpoint(self, key: str, files: dict[str, str]) -> Path:
-        return self._workshop(key) / f"{digest([key, files])}.ckpt"  # so that none made from other images is resumed
+        return self.out / "unfinished" / key / f"{digest([key, files])}.ckpt"  # other images start afresh
 
-    def _publish(self, key: str, path: Path, record: Record) -> None:
-        finished = self._workshop(key) / path.name
-        with atomic(finished) as temporary:
-            temporary.write_text(records.dumps(record))
-        path.parent.mkdir(exist_ok=True)
-        finished.replace(path)
-
-    def _tidy(self, key: str) -> None:
-        shutil.rmtree(self._workshop(key), ignore_errors=True)
-
-    def _lock(self, key: str, wait: bool) -> FileLock:
-        """The system frees it when its process dies."""
-        return FileLock(self.out / "unfinished" / f"{key}.lock", blocking=wait)
+    @contextmanager
+    def _working_on(self, key: str, wait: bool) -> Iterator[None]:
+        """Keep other processes from this work, and delete its checkpoints if it succeeds."""
+        with FileLock(self.out / "unfinished" / f"{key}.lock", blocking=wait):
+            yield
+            shutil.rmtree(self.out / "unfinished" / key, ignore_errors=True)
 
 
-def _views(stage: Stage) -> dict[str, Views]:
-    return {"views": Views(**stage.options.get("views", {}))}
+def _protocol(stage: Stage) -> dict[str, Any]:
+    """The papers mirror images and reject by 2-means, unlike the library's defaults. A row may say otherwise."""
+    protocol: dict[str, Any] = {"views": Views(**{"flip": True} | stage.options.get("views", {}))}
+    if stage.options.get("setting") == "open":
+        protocol["rejection"] = stage.options.get("rejection", "two-means")
+    return protocol

@@ -5,16 +5,14 @@ import math
 import statistics
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
-from sfda_lightning.experiments import formats
-from sfda_lightning.experiments.records import Record, other_files
-from sfda_lightning.experiments.run import Cell, digest
+from sfda_lightning.experiments.records import Record, Results, other_files
 from sfda_lightning.files import atomic
-
-if TYPE_CHECKING:
-    from sfda_lightning.experiments.runner import Results
-    from sfda_lightning.recipes import Published, Recipe
+from sfda_lightning.recipes import Published, Recipe
+from sfda_lightning.recipes.run import Cell, digest
+from sfda_lightning.spreadsheets import csv_text
+from sfda_lightning.tables import latex_table, latex_text, markdown_table, markdown_text
 
 MEASURED, AVERAGE, ORACLE = "measured", "average", "oracle"
 METRIC_NAMES = {"os": "OS", "os_star": "OS*", "hos": "HOS", "mean_class_accuracy": "mean class accuracy"}
@@ -46,7 +44,7 @@ class Line(NamedTuple):
 
 
 def summarise(columns: Sequence[BySeed]) -> Figure:
-    """The mean of the columns' means. It is missing if any is, and has a deviation if all have the same seeds."""
+    """The mean of the columns' means: missing if a column is empty, with a deviation if all have the same seeds."""
     if not all(columns):
         return Figure(n=0)
     mean = statistics.fmean(statistics.fmean(column.values()) for column in columns)
@@ -59,7 +57,7 @@ def summarise(columns: Sequence[BySeed]) -> Figure:
 class Table:
     """The results of `recipe.runs(...)`. `lines` holds the figures, and `notes` what is printed under them."""
 
-    def __init__(self, recipe: "Recipe", results: "Results") -> None:
+    def __init__(self, recipe: Recipe, results: Results) -> None:
         self.recipe, self.results = recipe, results
         self.tasks, self.rows, self.seeds = (list(dict.fromkeys(part)) for part in zip(*results.records, strict=True))
         self._present = [record for record in results.records.values() if record]
@@ -97,13 +95,21 @@ class Table:
         return notes + self.recipe.notes + list(dict.fromkeys(f"{it.origin}: {it.note}" for it in shown))
 
     def markdown(self) -> str:
-        return formats.markdown(self.title, *self._text(), self.notes)
+        notes = "".join(f"- {markdown_text(note)}\n" for note in self.notes)
+        return f"**{markdown_text(self.title)}**\n\n{markdown_table(*self._text())}\n\n{notes}"
 
     def latex(self) -> str:
-        return formats.latex(self.title, *self._text(), self.notes)
+        """It needs the graphicx package."""
+        fitted = (
+            r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%" + f"\n{latex_table(*self._text())}}}"
+        )
+        notes = [rf"\par{{\footnotesize {latex_text(note)}}}" for note in self.notes]
+        return "\n".join(
+            [r"\begin{table*}", rf"\caption{{{latex_text(self.title)}}}", fitted, *notes, "\\end{table*}\n"]
+        )
 
     def csv(self) -> str:
-        return formats.comma_separated(self.values())
+        return csv_text(self.values())
 
     def values(self) -> list[list[Any]]:
         """A header and the lines as plain values: each column's mean, deviation and number of seeds."""
@@ -123,14 +129,14 @@ class Table:
         paths = [Path(folder, f"{name}.{suffix}") for suffix in texts]
         for path, text in zip(paths, texts.values(), strict=True):
             with atomic(path) as temporary:
-                temporary.write_text(text, encoding="utf-8")
+                temporary.write_bytes(text.encode())
         return paths
 
-    def _text(self) -> tuple[list[list[str]], int]:
+    def _text(self) -> tuple[list[list[Any]], int]:
+        """The header and the lines, and how many of their columns are names."""
         labels = {"method": 0, "metric": 1, "origin": 2} if len(self.recipe.metrics) > 1 else {"method": 0, "origin": 2}
         lines = [
-            [*(str(line[at]) for at in labels.values()), *(str(line.figures.get(c, "")) for c in self.columns)]
-            for line in self.lines
+            [*(it[at] for at in labels.values()), *(it.figures.get(c, "") for c in self.columns)] for it in self.lines
         ]
         return [[*labels, *self.columns], *lines], len(labels)
 
@@ -157,7 +163,7 @@ class Table:
         values = {seed: 100 * read(record, name) for seed, record in found.items() if record}
         return {seed: value for seed, value in values.items() if not math.isnan(value)}
 
-    def _published(self, published: "Published") -> dict[str, Figure]:
+    def _published(self, published: Published) -> dict[str, Figure]:
         figures = {part: published.figures[part] for part in self._parts if part in published.figures}
         if len(self.tasks) == len(self.recipe.tasks) and AVERAGE in published.figures:
             figures[AVERAGE if AVERAGE in self.columns else self._parts[0]] = published.figures[AVERAGE]

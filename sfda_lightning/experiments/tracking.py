@@ -4,12 +4,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from lightning.pytorch.loggers import WandbLogger
 
-if TYPE_CHECKING:
-    from sfda_lightning.experiments.table import Table
+from sfda_lightning.experiments.table import Table
 
 
 @dataclass(frozen=True)
@@ -31,7 +30,7 @@ class Tracking:
             run.define_metric("*", step_metric="trainer/global_step")
             yield WandbLogger(experiment=run, save_dir=self.folder)
 
-    def log_table(self, table: "Table") -> None:
+    def log_table(self, table: Table) -> None:
         """Log the figures of the table's CSV form."""
         header, *lines = table.values()
         with self.logger("table", "table", {"protocol": table.title, "notes": table.notes}) as logger:

@@ -1,4 +1,4 @@
-"""Reading a recipe's file and those that it builds on, and laying their settings over each other."""
+"""Reading a recipe's file and the files that it extends, and merging their settings."""
 
 import tomllib
 from collections.abc import Iterable
@@ -10,11 +10,11 @@ from sfda_lightning.options import check_choice
 FOLDER = Path(__file__).parent / "files"
 LENGTHS = ("epochs", "steps")
 KEYS: dict[str, type] = {
-    **dict.fromkeys(["extends", "borrows", "title", "datamodule", "setting"], str),
+    **dict.fromkeys(["extends", "title", "datamodule", "setting"], str),
     **dict.fromkeys(["tasks", "metrics", "notes"], list),
     **dict.fromkeys(["multi_source", "per_class"], bool),
     "shared_classes": int,
-    **dict.fromkeys(["domains", "data", "model", "source", "adaptation"], dict),
+    **dict.fromkeys(["domains", "data", "model", "source", "adaptation", "ours"], dict),
 }
 TABLES_OF_TABLES = ("sources", "rows", "variants", "studies", "published")
 
@@ -45,15 +45,15 @@ def read(name: str | Path, children: tuple[Path, ...] = ()) -> list[Layer]:
         _check(layer)
     except ValueError as error:
         raise ValueError(f"{path} is not a recipe: {error}") from error
-    parent = layer.get("extends") or layer.get("borrows")
-    layers = read(parent, (*children, path)) if parent else []
-    if "borrows" in layer:
+    borrowed = layer.get("ours", {}).get("extends")
+    layers = read(parent, (*children, path)) if (parent := layer.get("extends", borrowed)) else []
+    if borrowed:  # the base's settings were published for another benchmark, so here they are our choice
         layers[-1]["borrowed"] = True
     return [*layers, layer]
 
 
 def merge(tables: Iterable[tuple[Layer, dict[str, Any]]], base: dict[str, Setting] | None = None) -> dict[str, Setting]:
-    """Each layer's table of settings laid over those before it. Either kind of length replaces the other."""
+    """Later tables override earlier ones. `epochs` also replaces `steps`, and the reverse."""
     merged = dict(base or {})
     for layer, table in tables:
         own = {name: Setting(value, "borrowed" in layer) for name, value in table.items() if name != "ours"}
@@ -72,6 +72,8 @@ def values(settings: dict[str, Setting]) -> dict[str, Any]:
 
 
 def _check(layer: Layer) -> None:
+    if "borrows" in layer:
+        raise ValueError(f'write `ours.extends = "{layer["borrows"]}"` in place of `borrows`.')
     for key, value in layer.items():
         check_choice("A top-level key", key, [*KEYS, *TABLES_OF_TABLES])
         if not isinstance(value, kind := KEYS.get(key, dict)):
@@ -80,5 +82,11 @@ def _check(layer: Layer) -> None:
         for name, table in tables.items():
             if not isinstance(table, dict) or not isinstance(table.get("ours", {}), dict):
                 raise ValueError(f"{name} and its `ours` must be tables of settings, as in `ours.epochs = 10`.")
-    if "extends" in layer and "borrows" in layer:
-        raise ValueError("it may have `extends` or `borrows`, not both.")
+            if "preset" in table | table.get("ours", {}):
+                raise ValueError(
+                    f'in {name}, write `like = "crco-paper"` or `like = "ebpr-paper"` in place of `preset`.'
+                )
+    if (ours := layer.get("ours")) and ("extends" in layer or ours != {"extends": str(ours.get("extends"))}):
+        raise ValueError("a top-level `ours` holds only `extends`, in place of a plain `extends`.")
+    if both := layer.get("rows", {}).keys() & layer.get("variants", {}).keys():
+        raise ValueError(f"{min(both)} is under both `rows` and `variants`. Move all its settings to `rows`.")

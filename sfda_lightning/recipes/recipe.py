@@ -9,14 +9,13 @@ from typing import Any, NamedTuple, Self, get_args
 
 from sfda_lightning import data
 from sfda_lightning.data.benchmarks.base import BenchmarkDataModule
-from sfda_lightning.experiments.run import Cell, Run
 from sfda_lightning.hardware import fast_precision
 from sfda_lightning.methods.module import Setting as ClassSetting
 from sfda_lightning.methods.trainers import PRECISIONS
 from sfda_lightning.options import check_choice
 from sfda_lightning.recipes import layers
 from sfda_lightning.recipes.layers import Layer, Setting, merge, values
-from sfda_lightning.recipes.stages import stage
+from sfda_lightning.recipes.run import Cell, Run, Stage
 
 BENCHMARKS = {name: it for name, it in vars(data).items() if BenchmarkDataModule in getattr(it, "__bases__", ())}
 METRICS = ("accuracy", "mean_class_accuracy", "os", "os_star", "unknown", "hos")
@@ -56,7 +55,7 @@ class Recipe:
         """A recipe in the package by its name, or your own by the path of its .toml file."""
         recipe = cls(Path(name).name.removesuffix(".toml"))
         *bases, own = layers.read(name)
-        for layer in (*bases, {"title": recipe.name} | own):  # a base's title may no longer be true
+        for layer in (*bases, {"title": recipe.name} | own):  # a base's title is not inherited
             recipe = recipe._extended(layer)
         recipe._check()
         return recipe
@@ -112,7 +111,7 @@ class Recipe:
         return runs
 
     def ours(self, rows: Iterable[str]) -> dict[str, dict[str, Any]]:
-        """The settings of the model, the source and these rows that no paper gives, so that we had to choose them."""
+        """The settings that no paper gives, for the model, the source model and these rows."""
         plain = self._source()
         parts = {"the model": self._table("model"), "the source model": plain}
         for domain in self._names("sources"):
@@ -168,7 +167,7 @@ class Recipe:
             tasks = {f"→{t}": Task(tuple(domains[s] for s in domains if s != t), domains[t]) for t in domains}
         else:
             tasks = {f"{s}→{t}": Task((domains[s],), domains[t]) for s, t in itertools.permutations(domains, 2)}
-        # A list of tasks is for the domains that it was written for.
+        # A file that changes the domains does not inherit its base's list of tasks.
         latest = next(it for it in reversed(self.layers) if it.keys() & {"tasks", "domains", "multi_source"})
         return {task: tasks[task] for name in latest.get("tasks", tasks) for task in self._named(name, tasks)}
 
@@ -203,11 +202,11 @@ class Recipe:
         )
 
     def _row(self, name: str, followers: tuple[str, ...] = ()) -> dict[str, Setting]:
-        """A row's own settings lie over those of the row that it is `like`, or else over each file's `adaptation`."""
+        """A row's own settings override those of the row that it is `like`, or else each file's `adaptation`."""
         check_choice("A method", name, self._names("rows", "variants"))
         if name in followers:
             raise ValueError(f"The row {name!r} is like itself. Remove one `like` from the circle.")
-        own = [(it, it.get("rows", {}).get(name, {}) | it.get("variants", {}).get(name, {})) for it in self.layers]
+        own = [(it, (it.get("rows", {}) | it.get("variants", {})).get(name, {})) for it in self.layers]
         settings = values(merge(own))
         if "like" in settings:
             row = merge(own, self._row(settings["like"], (*followers, name)))
@@ -237,11 +236,11 @@ class Recipe:
                 raise ValueError(f"A {setting} set needs `shared_classes`: how many classes both domains have.")
             smaller = source_data if setting == "open" else target_data
             smaller["classes"], options["setting"] = self.classes[: self._last("shared_classes")], setting
-        source = stage({"method": UNADAPTED} | values(self._source(task.sources)), source_data)
-        target = stage(options, target_data)
+        source = Stage.of({"method": UNADAPTED} | values(self._source(task.sources)), source_data)
+        target = Stage.of(options, target_data)
         if not (source.epochs or source.steps):
             raise ValueError("The recipe's [source] needs `epochs` or `steps`.")
-        if bool(target.epochs or target.steps) == (target.method == UNADAPTED):  # that would train on target labels
+        if bool(target.epochs or target.steps) == (target.method == UNADAPTED):  # SourceModel would train on labels
             raise ValueError(f"The row {row!r} needs `epochs` or `steps` if it adapts, and neither if it does not.")
         run = Run(self._last("datamodule"), values(self._table("model")), source, target, seed, precision)
         return copy.deepcopy(run)

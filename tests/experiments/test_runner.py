@@ -88,8 +88,18 @@ def relabel_one(domain):
     (domain / "bike/10.png").rename(domain / "back_pack/10.png")
 
 
+def swap_two(domain):
+    """The names and the sizes stay."""
+    first, second = domain / "bike/10.png", domain / "back_pack/00.png"
+    assert first.stat().st_size == second.stat().st_size
+    contents = first.read_bytes(), second.read_bytes()
+    second.write_bytes(contents[0])
+    first.write_bytes(contents[1])
+
+
 @pytest.mark.parametrize(
-    ("domain", "side", "change"), [("webcam", "target", relabel_one), ("amazon", "source", remove_one)]
+    ("domain", "side", "change"),
+    [("webcam", "target", relabel_one), ("amazon", "source", remove_one), ("webcam", "target", swap_two)],
 )
 def test_a_record_of_other_images_is_refused_and_kept(recipe, runner, root, domain, side, change):
     runs = recipe.runs(["A:W"], ["source"], precision="32-true")
@@ -192,7 +202,43 @@ def test_a_record_made_under_other_defaults_is_refused_and_kept(recipe, runner):
     run = one(recipe, "ebpr-paper")
     record, path = runner().record(run), runner().record_path(run)
     record["arguments"] |= {"epsilon": 0.1, "since_removed": 1}
-    path.write_text(records.dumps(record))
+    records.write(path, record)
     with pytest.raises(ValueError, match=r"when the defaults were \{'epsilon': 0.1\}"):
         runner().record(run)
-    assert records.read(path) == record
+    assert records.find(path)[0] == record
+
+
+def test_resolved_values_and_later_arguments_are_no_other_defaults(recipe, runner):
+    run = one(recipe)
+    record = runner().record(run)
+    record["arguments"] |= {"weight_decay": 1e-3, "label_weight": 0.3, "prior": [0.5, 0.5]}
+    del record["arguments"]["decay_rate"], record["arguments"]["views"]["cutout"]
+    records.write(runner().record_path(run), record)
+    assert runner().read(run) == record
+
+
+def test_runs_keep_the_papers_protocol_unless_a_row_says_otherwise(recipe_file, tmp_path, runner):
+    (tmp_path / "open.toml").write_text(
+        'extends = "tiny.toml"\nsetting = "open"\nshared_classes = 2\n'
+        'rows.mine = { like = "source", rejection = "per-image", views.flip = false }\n'
+        'rows.cut = { like = "source", views.cutout = 2 }'
+    )
+    recipe, fitted = Recipe.load(tmp_path / "open.toml"), []
+    watch = LambdaCallback(on_fit_start=lambda _, module: fitted.append(module.views.flip))
+    made = [runner(callbacks=watch).record(one(recipe, row))["arguments"] for row in ("source", "cut", "mine")]
+    expected = [(True, "two-means"), (True, "two-means"), (False, "per-image")]
+    assert [(it["views"]["flip"], it["rejection"]) for it in made] == expected and fitted == [True]
+
+
+def test_packed_records_count_as_before(recipe, runner, steps):
+    archive = runner().out / "records/tiny.jsonl"
+    runs = recipe.runs(rows=["source"], precision="32-true")
+    results = runner().run_all(runs)
+    for cell in reversed(runs):
+        records.pack(archive, {cell: runs[cell]})
+    steps.clear()
+    assert runner().run_all(runs) == results and not steps
+    assert list(archive.parent.iterdir()) == [archive]
+    assert [json.loads(line)["run"][:10] for line in archive.read_bytes().splitlines()] == ["source A→D", "source A→W"]
+    archive.write_bytes(archive.read_bytes()[:-50])
+    assert "Line 2 of" in runner().read_all(runs).failures[Cell("A→W", "source", 0)]

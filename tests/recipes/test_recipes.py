@@ -7,6 +7,7 @@ import pytest
 import sfda_lightning
 from sfda_lightning import EBPR, Classifier, CRCo, Views, data
 from sfda_lightning.experiments import Cell, Run, Stage
+from sfda_lightning.methods.checkpoints import plain
 from sfda_lightning.recipes import Recipe
 
 load = cache(Recipe.load)
@@ -110,7 +111,13 @@ def test_published_settings():
     assert (on_domainnet.steps, on_domainnet.epochs, on_domainnet.data["num_classes"]) == (None, 17, 126)
     assert run_of("office-home-vit", "Ar:Cl", "im-caco").target.data["batch_size"] == 56
     for row, method in {"crco-paper": CRCo, "ebpr-paper": EBPR}.items():
-        assert run_of("office31", "A:W", row).target.options.items() >= method.PAPER.items()
+        assert run_of("office31", "A:W", row).target.options.items() >= plain(method.PAPER).items()
+
+
+def test_a_row_overrides_the_paper_row_that_it_is_like(tmp_path):
+    recipe = own(tmp_path, 'extends = "office31"\nrows.mine = { like = "ebpr-paper", rounds = 3 }')
+    assert run_of(recipe, "A:W", "mine").target.options["rounds"] == 3
+    assert "ebpr-paper" not in recipe.ours(["ebpr-paper"])  # it has the paper's Adam, not our SGD
 
 
 def test_our_choices_are_marked():
@@ -179,7 +186,10 @@ def test_own_recipe(tmp_path):
         ('rows.x.method = "sfda_lightning:SourceModel"', "not a subclass of sfda_lightning.Method"),
         ('rows.x = { method = "examples.own_method:NRC", nieghbours = 2 }', "'neighbours'.*not 'nieghbours'"),
         ('rows.x.like = "x"', "like itself"),
-        ('rows.x = { like = "shot", preset = "PAPER" }', "SHOT's preset"),
+        ('rows.x = { like = "shot", preset = "PAPER" }', 'like = "crco-paper".*in place of `preset`'),
+        ('borrows = "office31"', 'ours.extends = "office31"'),
+        ("ours.epochs = 1", "holds only `extends`"),
+        ("rows.x.like = 'shot'\nvariants.x.lr = 1", "under both"),
         ("rows.shot = { epochs = 1, steps = 1 }", "not both"),
         ("rows.shot.epochs = 0", "1 or more"),
         ("rows.source.epochs = 1", "neither if it does not"),

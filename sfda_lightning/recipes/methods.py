@@ -16,7 +16,7 @@ BUILT_IN = ("SourceModel", "SHOT", "AaD", "CRCo", "EBPR")
 def method_class(name: str) -> type[ClassifierModule]:
     """A built-in module by its name, or a user's method as "module:Class"."""
     if ":" not in str(name):
-        check_choice("method", name, (*BUILT_IN, "your_module:YourMethod"))
+        check_choice("method", name, [*BUILT_IN, "your_module:YourMethod"])
         return getattr(sfda_lightning, name)
     try:
         found = pkgutil.resolve_name(name)
@@ -29,12 +29,12 @@ def method_class(name: str) -> type[ClassifierModule]:
 
 @cache
 def defaults(name: str) -> dict[str, Any]:
-    """The arguments that a stage may set, up the chain of `**options`, with their defaults."""
+    """The arguments that a recipe may set, with their defaults. They include those of the method's bases."""
     arguments = [it for cls in reversed(_lineage(name)) for it in inspect.signature(cls).parameters.values()]
     return {it.name: it.default for it in arguments if it.kind != it.VAR_KEYWORD and it.name not in ("model", "seed")}
 
 
-@cache  # so that an edit during a run does not rename it
+@cache  # an edit during a run must not change the run's key
 def own_code(name: str) -> list[str]:
     """The text of the user's files that define the method and its bases."""
     modules = {cls.__module__ for cls in _lineage(name) if cls.__module__.split(".")[0] != "sfda_lightning"}
