@@ -44,6 +44,6 @@ if __name__ == "__main__":
         parser.add_argument(argument)
     arguments = parser.parse_args()
     method = NRC(arguments.model)
-    precision = fast_precision(method.model.preprocessing.image_size)
+    precision = fast_precision(method.model)
     L.Trainer(precision=precision).fit(method, ImageFolderDataModule(arguments.images))
     method.model.save(arguments.adapted)

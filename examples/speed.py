@@ -29,7 +29,7 @@ import lightning as L
 import torch
 from plain_loops import LOOPS
 
-from sfda_lightning import EBPR, SHOT, AaD, Classifier, CRCo, SourceModel
+from sfda_lightning import EBPR, SHOT, AaD, Classifier, CRCo, SourceModel, Views
 from sfda_lightning.data import ImageListDataModule, Office31DataModule
 from sfda_lightning.hardware import fast_precision, keep_freed_memory
 
@@ -59,7 +59,7 @@ class Job:
         options = {} if self.name == "source" else {"prior": "uniform"}
         if self.name == "ebpr":  # which would refresh more often in so short a run
             options["refresh_every"] = self.steps_per_epoch
-        method = METHODS[self.name](self.model, seed=0, **options)
+        method = METHODS[self.name](self.model, seed=0, views=Views(flip=True), **options)
         if self.compiled:
             method.model.compile()
         return method
@@ -178,12 +178,14 @@ def main(arguments=None):
         model = Classifier.load(args.model)
     else:
         model = Classifier.from_timm(args.backbone, data.classes, args.image_size, pretrained=False)
-    size, device = model.preprocessing.image_size, torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    settings = (args.epochs, args.batch_size, args.workers, device, fast_precision(size), args.compile)
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    settings = (args.epochs, args.batch_size, args.workers, device, fast_precision(model), args.compile)
     job = Job("", model, args.root, files, *settings)
 
     hardware = torch.cuda.get_device_name() if device.type == "cuda" else f"{platform.machine()} CPU"
-    print(f"{model.architecture.name} at {size}, {len(files)} images, batch {job.batch_size}, {job.epochs} epochs.")
+    print(
+        f"{model.architecture.name} at {model.preprocessing.image_size}, {len(files)} images, batch {job.batch_size}, {job.epochs} epochs."
+    )
     print(f"{hardware}, {torch.get_num_threads()} threads, {job.precision}, torch {torch.__version__}. In seconds:\n")
     ratios = {name: ratio for name, ratio in RATIOS.items() if set(ratio[:2]) <= set(args.columns)}
     print("| Method |", " | ".join([*args.columns, *ratios]), "|\n|---|" + "--:|" * (len(args.columns) + len(ratios)))

@@ -67,7 +67,7 @@ def predictions(row, model, data, guide, epochs, folder):
     method = SHOT(model, guide=guide, prior="uniform") if untrained else METHODS[row](model, seed=0)
     quiet |= {"logger": False, "enable_checkpointing": False, "enable_model_summary": False}
     length = {"max_steps": 1} if untrained else {"max_epochs": epochs}
-    trainer = L.Trainer(**length, devices=1, precision=fast_precision(), **quiet)
+    trainer = L.Trainer(**length, devices=1, precision=fast_precision(model), **quiet)
     before = Outputs.join(trainer.predict(method, data))
     trainer.fit(method, data)
     after = method.labels.labels if untrained else Outputs.join(trainer.predict(method, data)).predictions

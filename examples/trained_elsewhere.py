@@ -63,7 +63,7 @@ def train(network: nn.Module, part: nn.Module, rate: float, images: ImageFolder,
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, rate, epochs * len(loader))
     for _ in range(epochs):
         for pixels, labels in loader:
-            with torch.autocast(device.type, torch.bfloat16, enabled=fast_precision() == "bf16-mixed"):
+            with torch.autocast(device.type, torch.bfloat16, enabled=fast_precision(pixels.shape[-1]) == "bf16-mixed"):
                 outputs = network(pixels.to(device, memory_format=torch.channels_last))
                 loss = F.cross_entropy(getattr(outputs, "logits", outputs), labels.to(device))
             optimizer.zero_grad()

@@ -113,8 +113,7 @@ def adapt(
             fit_or_resume(trainer, module, data, workshop.checkpoint)
         after = _outputs(trainer, module, data)
 
-        notes = _notes(guard)
-        report = cache(lambda: Report(module, data, before, after, notes))  # made last, once the model is safe
+        report = cache(lambda: Report(module, data, before, after, _notes(guard)))  # made last, once the model is safe
         workshop.deliver(
             {
                 MODEL: module.model.eval().save,
@@ -122,7 +121,7 @@ def adapt(
                 REPORT: lambda file: report().write(file),
             }
         )
-    for note in notes:
+    for note in (notes := report().notes):
         log.warning(note)
     if isinstance(logger, WandbLogger):
         report().log(logger, upload_images)

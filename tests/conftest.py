@@ -5,6 +5,12 @@ os.environ |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "HF_HU
 import pytest
 
 
+@pytest.fixture(autouse=True)
+def no_bf16(monkeypatch):
+    """So that every test takes the same path on any processor."""
+    monkeypatch.setattr("torch.cpu._is_avx512_bf16_supported", lambda: False)
+
+
 @pytest.fixture
 def write_photos():
     """Writes toy images into a folder: in class folders, or flat."""

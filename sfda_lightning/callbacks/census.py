@@ -9,8 +9,8 @@ from torch import Tensor
 from sfda_lightning.callbacks.guide import centroid_space
 from sfda_lightning.callbacks.state import Reader
 from sfda_lightning.data.names import match_names
-from sfda_lightning.functional.clustering import known_by_entropy
-from sfda_lightning.functional.priors import could_be_even, evident_shares, unevenness
+from sfda_lightning.functional.clustering import known_by_entropy, known_by_itself
+from sfda_lightning.functional.priors import could_be_even, evident_shares, severely_shifted, unevenness
 from sfda_lightning.outputs import Outputs
 
 if TYPE_CHECKING:
@@ -40,9 +40,10 @@ class Census(Reader):
     """Holds `prior`, each class's share of the target, and `known`, whether each image is of any class at all.
 
     The shares are equal, stated, or estimated once from the source model. Where stated or estimated shares are not
-    equal the target is `uneven`.
+    equal the target is `uneven`. It then needs the `source_statistics` in BatchNorm, unless the shift is so severe that
+    the model needs the target's.
     A partial set otherwise keeps the classes that are predicted more than `min_count` times, at each refresh.
-    In an open set the images of high entropy are unknown.
+    In an open set the images of high entropy are taken for unknown, and get no class loss.
     """
 
     role = "census"
@@ -50,6 +51,7 @@ class Census(Reader):
     prior: Tensor
     known: Tensor
     uneven = False
+    source_statistics = False
 
     def __init__(self, min_count: int = 10) -> None:
         super().__init__()
@@ -66,8 +68,8 @@ class Census(Reader):
 
     def reset(self, method: "Method") -> None:
         super().reset(method)
-        classes = len(method.model.classes)
-        self.prior, self.uneven = torch.full((classes,), 1 / classes), False
+        allowed = method.model.allowed.cpu()
+        self.prior, self.uneven, self.source_statistics = allowed / allowed.sum(), False, False
         self.known = torch.ones(method.data.num_images, dtype=torch.bool)
 
     def is_due(self, method: "Method") -> bool:
@@ -81,20 +83,26 @@ class Census(Reader):
     def refresh(self, target: Outputs, method: "Method") -> None:
         if method.setting == "open":
             self.known = known_by_entropy(target.logits)
-            target = target.rows(self.known)
+            if method.rejection == "per-image":  # alone, it could leave an unsure source model nothing to train on
+                self.known |= known_by_itself(target.logits)
         if method.prior == "uniform":
             if method.setting == "partial":
                 self.prior = self._often_predicted(target)
         elif self.refreshed_at is None:
-            shares = self._shares(target, method)
-            self.uneven = method.trainer.strategy.broadcast(bool(unevenness(shares) > 1e-6))
+            sample = method.target_pass.with_batch_statistics(method)
+            shifted = sample is not None and severely_shifted(target.logits[sample.indices], sample.logits)
+            shares = self._shares(target.rows(self.known) if method.setting == "open" else target, method, shifted)
+            uneven = bool(unevenness(shares) > 1e-6)
+            self.uneven, self.source_statistics = method.trainer.strategy.broadcast((uneven, uneven and not shifted))
             self.prior = shares if self.uneven else self.prior
 
-    def _shares(self, target: Outputs, method: "Method") -> Tensor:
+    def _shares(self, target: Outputs, method: "Method", shifted: bool) -> Tensor:
         stated = stated_weights(method.prior, method.model.classes)
         if stated is not None and isinstance(method.prior, Mapping):
             return stated.to(self.prior)
         listed = self.present if stated is None else stated.to(self.prior) > 0
+        if shifted:  # the predictions then say nothing of the shares
+            return listed / listed.sum()
         probabilities = target.logits[:, listed].softmax(1)
         features, rounds = centroid_space(target, method)
         shares = evident_shares(features, probabilities, rounds)
@@ -120,4 +128,4 @@ class Census(Reader):
         return {"classes_present": self.present.sum().float(), "known_share": self.known.float().mean()}
 
     def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {"uneven": self.uneven}
+        return super().state_dict() | {"uneven": self.uneven, "source_statistics": self.source_statistics}

@@ -4,11 +4,12 @@ from typing import Any
 
 import torch
 from lightning import Trainer
+from lightning.pytorch.utilities import rank_zero_warn
 
 from sfda_lightning.callbacks.state import State
 from sfda_lightning.data.batch import UNLABELLED
 from sfda_lightning.distributed import make_equal
-from sfda_lightning.functional.metrics import accuracies, class_accuracies, decide
+from sfda_lightning.functional.metrics import accuracies, class_accuracies, decide, order_note
 from sfda_lightning.outputs import Outputs
 
 UNKNOWN = "(unknown)"
@@ -37,13 +38,15 @@ class Evaluation(State):
     def on_validation_epoch_end(self, trainer: Trainer, module: Any) -> None:
         outputs, label_batches = zip(*self._batches, strict=True)
         self.outputs, labels, self._batches = Outputs.join(outputs), torch.cat(label_batches), []
-        labelled, open_set = labels != UNLABELLED, module.setting == "open"
+        labelled, open_set = labels != UNLABELLED, module.open_set
         if not labelled.any():
             if trainer.testing:
                 raise ValueError("None of these images has a label to test against. Use `Trainer.predict` instead.")
             return
+        if trainer.testing and (note := order_note(self.outputs.predictions, labels, module.model.classes)):
+            rank_zero_warn(note)
         predictions, labels = decide(self.outputs.logits, open_set)[labelled], labels[labelled]
-        names = module.model.classes + [UNKNOWN] * open_set
+        names = module.model.classes + [UNKNOWN] * bool(open_set)
         per_class = zip(names, class_accuracies(predictions, labels, len(names)), strict=True)
         self.per_class = {name: float(accuracy) for name, accuracy in per_class if not accuracy.isnan()}
         for name, value in accuracies(predictions, labels, len(module.model.classes), open_set).items():

@@ -12,9 +12,10 @@ SGD_SLOWDOWN, OTHER_SLOWDOWN = 10, 3
 
 
 class FixedStatistics(State):
-    """On an uneven target BatchNorm keeps the source's statistics, since a batch's carry its class mix.
+    """BatchNorm keeps the source's statistics where the census finds that a batch's would only carry its class mix.
 
     Nothing then undoes a change of scale, so the usual rates overshoot, and each step's are lowered.
+    A method of your own opts in with `self.statistics = FixedStatistics()`.
     """
 
     role = "statistics"
@@ -24,7 +25,7 @@ class FixedStatistics(State):
 
     def on_train_batch_start(self, trainer: Trainer, method: Any, batch: Any, batch_idx: int) -> None:
         self._fixed = False
-        if method.census.uneven:
+        if method.census.source_statistics:
             teacher = [method.states["teacher"].model] if "teacher" in method.states else []
             for layer in nn.ModuleList([method.model, *teacher]).modules():
                 if isinstance(layer, nn.modules.batchnorm._BatchNorm):

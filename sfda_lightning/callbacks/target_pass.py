@@ -1,9 +1,13 @@
 """The one pass over the whole target, which every reader shares."""
 
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 import torch
 from lightning import Trainer
+from lightning.pytorch.callbacks import WeightAveraging
+from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils.data import DataLoader
 
 from sfda_lightning.callbacks.guard import ADVICE, NonFiniteError
@@ -14,6 +18,26 @@ from sfda_lightning.progress import track
 
 if TYPE_CHECKING:
     from sfda_lightning.methods.base import Method
+
+SAMPLE_SIZE = 2048
+SMALLEST_BATCH = 32  # a smaller one's statistics are mostly noise
+
+
+@contextmanager
+def _evaluating(method: "Method", on_batches: Sequence[_BatchNorm] = ()) -> Iterator[None]:
+    """Eval mode in the Trainer's precision. The layers `on_batches` use each batch's statistics, and keep none."""
+    modes = {module: module.training for module in method.model.modules()}
+    method.model.eval()
+    for layer in on_batches:
+        layer.training, layer.track_running_stats = True, False
+    try:
+        with method.trainer.precision_plugin.forward_context():
+            yield
+    finally:
+        for layer in on_batches:
+            layer.track_running_stats = True
+        for module, training in modes.items():
+            module.training = training
 
 
 class TargetPass(State):
@@ -50,14 +74,25 @@ class TargetPass(State):
         method.guard.check(method)
         loader = self._loader = self._loader or method.data.target_dataloader()
         make_equal(method.model.buffers(), trainer)
-        modes = {module: module.training for module in method.model.modules()}
-        method.model.eval()
-        with trainer.precision_plugin.forward_context():
+        with _evaluating(method):
             batches = track(loader, len(loader), "Target pass", trainer)
-            outputs = Outputs.join(method.evaluate(trainer.strategy.batch_to_device(batch))[0] for batch in batches)
-        for module, training in modes.items():
-            module.training = training
-        return outputs
+            return Outputs.join(method.evaluate(trainer.strategy.batch_to_device(batch))[0] for batch in batches)
+
+    @torch.no_grad()
+    def with_batch_statistics(self, method: "Method") -> Outputs | None:
+        """A sample's outputs when BatchNorm takes the statistics of shuffled batches. None without BatchNorm."""
+        norms = [it for it in method.model.modules() if isinstance(it, _BatchNorm) and it.track_running_stats]
+        if not norms:
+            return None
+        trainer, (images, _) = method.trainer, method.data.training_images
+        share = min(
+            max(method.data.batch_size // trainer.world_size, SMALLEST_BATCH), len(images) // trainer.world_size
+        )
+        order = torch.randperm(len(images), generator=torch.Generator().manual_seed(0))
+        batches = order[: max(SAMPLE_SIZE, share * trainer.world_size)].unfold(0, *[share * trainer.world_size] * 2)
+        shares = (images[batch.split(share)[trainer.global_rank].tolist()] for batch in batches)
+        with _evaluating(method, norms):
+            return Outputs.join(method.evaluate(trainer.strategy.batch_to_device(batch))[0] for batch in shares)
 
     def on_validation_epoch_end(self, trainer: Trainer, method: Any) -> None:
         validated, data = method.evaluation.outputs, method.data
@@ -65,6 +100,7 @@ class TargetPass(State):
             trainer.state.fn == "fit"
             and data.validates_on_training_images
             and len(validated.indices) == data.num_images
+            and not any(isinstance(callback, WeightAveraging) for callback in vars(trainer)["callbacks"])
         ):
             self._outputs = validated
 

@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING
 
+import torch
 from torch import Tensor
 
 from sfda_lightning.callbacks.labels import PseudoLabels
@@ -42,9 +43,11 @@ class EnergyThreshold(Reader):
 
     def refresh(self, target: Outputs, method: "Method") -> None:
         # Softmax ignores an offset that all logits share, but it could change the sign of the ratio.
-        logits = target.logits - target.logits.mean()
+        possible = target.probabilities.any(0)  # an absent class's logits are far below the others
+        logits = target.logits - target.logits[:, possible].mean()
         self.energies = logits.logsumexp(1)
         global_energy, class_energies = self.energies.mean(), logits.logsumexp(0)
+        class_energies = torch.where(possible, class_energies, class_energies.max())
         if self.refreshed_at is not None:
             global_energy = global_energy.lerp(self.global_energy, self.momentum)
             class_energies = class_energies.lerp(self.class_energies, self.momentum)

@@ -7,6 +7,7 @@ from torch import Tensor
 from sfda_lightning.functional.losses import entropy
 
 CHUNK = 8192  # images scored against centroids or clusters at a time
+MOST_ENTROPY = 0.6
 
 
 def sum_by_group(values: Tensor, groups: Tensor, count: int) -> Tensor:
@@ -38,14 +39,20 @@ def class_centroids(features: Tensor, probabilities: Tensor, classes: Tensor | N
 
 def clearly_backed(labels: Tensor, earlier: Tensor, probabilities: Tensor, margin: float = 2.0) -> Tensor:
     """An image keeps its `earlier` label, unless those that share its new one give that `margin` times the votes."""
-    votes = sum_by_group(probabilities, labels, probabilities.shape[1])
-    return torch.where(votes[labels, labels] > margin * votes[labels, earlier], labels, earlier)
+    used, groups = labels.unique(return_inverse=True)
+    votes = sum_by_group(probabilities, groups, len(used))
+    return torch.where(votes[groups, labels] > margin * votes[groups, earlier], labels, earlier)
 
 
 def nearest_neighbours(features: Tensor, indices: Tensor, count: int) -> Tensor:
     """For each of `indices`, the `count` other rows of the unit `features` that are nearest by cosine."""
     similarities = (features[indices] @ features.T).scatter_(-1, indices[..., None], -torch.inf)
     return similarities.topk(min(count, len(features) - 1)).indices
+
+
+def known_by_itself(logits: Tensor) -> Tensor:
+    """Whether each image's entropy is at most `MOST_ENTROPY` of an even guess among the classes that are possible."""
+    return entropy(logits) <= MOST_ENTROPY * (logits.softmax(1) > 0).sum(1).log()
 
 
 def known_by_entropy(logits: Tensor) -> Tensor:

@@ -52,6 +52,18 @@ def class_relationships(head_weight: Tensor, inter_weight: float = 1.0, coeffici
     return (inter_weight * between).fill_diagonal_(1)
 
 
+def related(
+    probabilities: Tensor, head_weight: Tensor, inter_weight: float = 1.0, coefficient: float | None = None
+) -> Tensor:
+    """Each row of `probabilities` times `class_relationships`, without ever building that K x K matrix."""
+    if coefficient is None:
+        rows = F.normalize(head_weight, dim=1)
+        between = probabilities @ rows @ rows.T - probabilities * rows.square().sum(1)
+    else:
+        between = coefficient * (probabilities.sum(1, keepdim=True) - probabilities)
+    return probabilities + inter_weight * between
+
+
 def info_nce(queries: Tensor, positives: Tensor, negatives: Tensor | None, temperature: float) -> Tensor:
     """InfoNCE on dot products. Without `negatives`, they are the other images' positives."""
     matching = (queries * positives).sum(1, keepdim=True) / temperature

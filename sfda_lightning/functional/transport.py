@@ -85,7 +85,8 @@ def vote(probabilities: Tensor, clusters: Tensor, rule: Vote = "product") -> Ten
     ballots = probabilities
     if rule == "plurality":
         ballots = torch.zeros_like(probabilities).scatter_(1, probabilities.argmax(1, keepdim=True), 1)
-    totals = sum_by_group(ballots, clusters, int(clusters.max()) + 1)
+    used, clusters = clusters.unique(return_inverse=True)
+    totals = sum_by_group(ballots, clusters, len(used))
     if rule == "product":
         return totals[clusters].mul_(probabilities).argmax(1)
     return totals.argmax(1)[clusters]

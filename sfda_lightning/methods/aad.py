@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from sfda_lightning.callbacks import MemoryBank
+from sfda_lightning.callbacks import FixedStatistics, MemoryBank
 from sfda_lightning.functional.losses import attraction, dispersion, masked_mean
 from sfda_lightning.methods.base import Method
 from sfda_lightning.methods.optimisers import decay
@@ -41,7 +41,7 @@ class AaD(Method):
         super().__init__(model, **options)
         check_positive(neighbours=neighbours)
         self.neighbours, self.beta = neighbours, beta
-        self.bank = MemoryBank()
+        self.bank, self.statistics = MemoryBank(), FixedStatistics()
 
     def loss(self, step: Step) -> dict[str, Tensor]:
         return attract_and_disperse(self, step.student["weak"], self.bank, self.neighbours, self.beta)

@@ -6,10 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sfda_lightning.callbacks import Census, EMATeacher, FixedStatistics, Guide, TargetPass
+from sfda_lightning.callbacks import Census, EMATeacher, Guide, TargetPass
 from sfda_lightning.callbacks.census import Prior, stated_weights
 from sfda_lightning.data import Batch
 from sfda_lightning.distributed import gather
+from sfda_lightning.methods import trainers
 from sfda_lightning.methods.module import ClassifierModule
 from sfda_lightning.models import Classifier
 from sfda_lightning.outputs import Outputs, Step
@@ -21,7 +22,7 @@ class Method(ClassifierModule):
     Args:
         model: The source model.
         prior: The classes' shares of the target: "estimate", "uniform" as the papers assume, a list of the classes
-            that are present, or a mapping from their names to their shares.
+            that are present, or a mapping from their names to their shares. The adapted model predicts no other.
         guide: A frozen encoder, or its timm name, in whose features pseudo-labels are found.
         train_head: Whether the head is trained too.
         options: See `ClassifierModule`.
@@ -41,8 +42,9 @@ class Method(ClassifierModule):
     ) -> None:
         super().__init__(model, **options)
         self.model.head.requires_grad_(train_head)
-        stated_weights(prior, self.model.classes)  # refuses a wrong name now
-        self.prior, self.target_pass, self.census, self.statistics = prior, TargetPass(), Census(), FixedStatistics()
+        if (stated := stated_weights(prior, self.model.classes)) is not None:
+            self.model.absent = [self.model.classes[at] for at in (stated == 0).nonzero().flatten().tolist()]
+        self.prior, self.target_pass, self.census = prior, TargetPass(), Census()
         if guide is not None:
             self.guide = Guide(guide) if isinstance(guide, str) else guide
 
@@ -61,6 +63,8 @@ class Method(ClassifierModule):
     def setup(self, stage: str) -> None:
         if stage == "fit" and self.guided and "labels" not in self.states:
             raise ValueError(f"This {type(self).__name__} has no pseudo-labels for a guide to decide. Pass guide=None.")
+        if stage == "fit":
+            trainers.refuse_swa(self.trainer)
         super().setup(stage)
 
     def loss(self, step: Step) -> dict[str, Tensor]:

@@ -1,19 +1,24 @@
 """What a Lightning checkpoint holds beyond Lightning's own entries."""
 
+import hashlib
 import json
-from dataclasses import asdict
+from dataclasses import asdict, replace
+from pathlib import Path
 from typing import Any
+from zipfile import ZipFile
 
 import numpy as np
 import torch
 from lightning.pytorch.plugins import TorchCheckpointIO
 
 from sfda_lightning.callbacks import Guide
+from sfda_lightning.data import DomainDataModule
 from sfda_lightning.files import atomic
+from sfda_lightning.models.model_file import Description
 from sfda_lightning.views import Views
 
 KEY = "sfda_lightning"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 def plain(arguments: dict[str, Any]) -> dict[str, Any]:
@@ -54,6 +59,16 @@ def entry(checkpoint: dict[str, Any]) -> dict[str, Any]:
     return checkpoint[KEY]
 
 
+def as_format_2(checkpoint: dict[str, Any], absent: list[str], data: DomainDataModule) -> dict[str, Any]:
+    """Our entry of a checkpoint of format 1, to resume on `data`. The callbacks' states are migrated in place."""
+    if census := checkpoint.get("callbacks", {}).get(f"{KEY}/census"):
+        census["source_statistics"] = census["uneven"]
+    saved = checkpoint[KEY]
+    classifier = replace(Description.from_json(saved["classifier"]), absent=absent).to_json()
+    images = data.fingerprint if saved["images"] == data.listing_fingerprint else saved["images"]
+    return saved | {"classifier": classifier, "images": images}
+
+
 def refuse_other_run(saved: dict[str, Any], current: dict[str, Any]) -> None:
     """Banks and labels are by row and by class, so they fit only the run that made them."""
     causes = {
@@ -76,3 +91,20 @@ class AtomicCheckpoints(TorchCheckpointIO):
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
         with atomic(path) as temporary:
             torch.save(checkpoint, temporary)
+            with ZipFile(temporary, "a") as archive:
+                archive.comment = self._seal(archive, Path(path))
+
+    @classmethod
+    def is_intact(cls, path: Path) -> bool:
+        """Whether the file holds just what was saved under its name. `torch.load` does not notice changed bytes."""
+        try:
+            with ZipFile(path) as archive:
+                intact = archive.comment == cls._seal(archive, path) and archive.testzip() is None
+            return intact and bool(torch.load(path, "cpu", weights_only=True))
+        except Exception:  # damage can make either reader raise anything
+            return False
+
+    @staticmethod
+    def _seal(archive: ZipFile, path: Path) -> bytes:
+        checksums = [(member.filename, member.CRC) for member in archive.infolist()]
+        return hashlib.sha256(ascii((path.name, checksums)).encode()).hexdigest().encode()

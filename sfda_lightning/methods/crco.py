@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from sfda_lightning.callbacks import EMATeacher, MemoryBank, Prototypes, Queue
-from sfda_lightning.functional.losses import class_relationships, info_nce
+from sfda_lightning.callbacks import EMATeacher, FixedStatistics, MemoryBank, Prototypes, Queue
+from sfda_lightning.functional.losses import class_relationships, info_nce, related
 from sfda_lightning.methods.aad import attract_and_disperse
 from sfda_lightning.methods.base import Method
 from sfda_lightning.methods.shot import information_maximisation
@@ -116,7 +116,7 @@ class CRCo(Method):
         teacher = {"weak", *(view for _, view in self.idco_pairs), *["strong"] * self.queued}
         self.student_views = tuple(view for view in VIEWS if view in student)
         self.teacher_views = tuple(view for view in VIEWS if view in teacher)
-        self.teacher = EMATeacher(teacher_momentum)
+        self.teacher, self.statistics = EMATeacher(teacher_momentum), FixedStatistics()
         if baseline == "aad":
             self.bank = MemoryBank()
         if caco_weight and labels_from != "prediction":
@@ -127,7 +127,11 @@ class CRCo(Method):
     @property
     def relationships(self) -> Tensor:
         """The matrix A, from the source model's head."""
-        return class_relationships(self.source_head, self.inter_weight, self.inter_coefficient)
+        return self.relationships_among(slice(None))
+
+    def relationships_among(self, classes: Tensor | slice) -> Tensor:
+        """A's rows and columns for some of the classes."""
+        return class_relationships(self.source_head[classes], self.inter_weight, self.inter_coefficient)
 
     def loss(self, step: Step) -> dict[str, Tensor]:
         terms = {name: self.baseline_weight * term for name, term in self._baseline(step.student["weak"]).items()}
@@ -171,4 +175,6 @@ class CRCo(Method):
 
     def _query(self, outputs: Outputs) -> Tensor:
         """The vector whose dot product with a key is their similarity."""
-        return self._key(outputs) if self.on_features else outputs.probabilities @ self.relationships
+        if self.on_features:
+            return self._key(outputs)
+        return related(outputs.probabilities, self.source_head, self.inter_weight, self.inter_coefficient)

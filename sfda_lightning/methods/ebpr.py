@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from sfda_lightning.callbacks import EnergyThreshold, PseudoLabels, TransportLabels
+from sfda_lightning.callbacks import EnergyThreshold, FixedStatistics, PseudoLabels, TransportLabels
 from sfda_lightning.callbacks.transport import LEAST_REFRESHES
 from sfda_lightning.functional.losses import masked_cross_entropy, nt_xent
 from sfda_lightning.functional.transport import Vote
@@ -78,6 +78,7 @@ class EBPR(Method):
         for view in label_views or [""]:
             check_choice("A label view", view, self.student_views)
         self.aet, self.ect_weight, self.temperature, self.label_views = aet, ect_weight, temperature, label_views
+        self.statistics = FixedStatistics()
         if pgtc:
             self.labels: PseudoLabels = TransportLabels(
                 refresh_every,

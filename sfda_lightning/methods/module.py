@@ -18,6 +18,7 @@ from sfda_lightning.callbacks import Evaluation, FiniteGuard, History, MemoryReu
 from sfda_lightning.callbacks.roles import cast
 from sfda_lightning.data import Batch, DomainDataModule
 from sfda_lightning.distributed import gather, make_equal
+from sfda_lightning.functional.metrics import OpenSet, Rejection
 from sfda_lightning.methods import checkpoints, optimisers, trainers
 from sfda_lightning.models import Classifier
 from sfda_lightning.options import check_choice
@@ -41,6 +42,8 @@ class ClassifierModule(LightningModule):
         decay_rate: See `decay_power`.
         views: How images are augmented.
         setting: Whether the images hold the model's classes, only some ("partial"), or others too ("open").
+        rejection: How an open set's unknown images are told: "per-image" by each one's own entropy, or the papers'
+            "two-means" on all the entropies, which always rejects some.
         seed: Decides shuffles, views and dropout. None takes torch's, which `seed_everything` sets.
     """
 
@@ -58,10 +61,12 @@ class ClassifierModule(LightningModule):
         decay_rate: float = 10.0,
         views: Views | None = None,
         setting: Setting = "closed",
+        rejection: Rejection = "per-image",
         seed: int | None = None,
     ) -> None:
         super().__init__()
         check_choice("setting", setting, get_args(Setting))
+        check_choice("rejection", rejection, get_args(Rejection))
         if isinstance(optimizer, str):
             check_choice("optimizer", optimizer, optimisers.NAMED)
         if isinstance(model, nn.Module):
@@ -77,13 +82,18 @@ class ClassifierModule(LightningModule):
         self.model = (copy.deepcopy(model) if isinstance(model, Classifier) else Classifier.load(model)).eval()
         self.lr, self.backbone_factor, self.weight_decay = lr, backbone_factor, weight_decay
         self.optimizer, self.decay_power, self.decay_rate = optimizer, decay_power, decay_rate
-        self.views, self.setting = views or Views(), setting
+        self.views, self.setting, self.rejection = views or Views(), setting, rejection
         self.seed = torch.initial_seed() if seed is None else int(seed)
         self.evaluation, self.guard, self.history = Evaluation(), FiniteGuard(), History()
         self.memory = MemoryReuse()
         self.states: dict[str, State] = {}
         self._identity = object()
         self._fitted_images: str | None = None
+
+    @property
+    def open_set(self) -> OpenSet:
+        """The rule that rejects unknown images, or False where there are none."""
+        return self.setting == "open" and self.rejection
 
     # The run
 
@@ -126,7 +136,7 @@ class ClassifierModule(LightningModule):
         if self.trainer.world_size > 1:
             trainers.freeze_unused(self.model)
         self.train()
-        images = self.data.listing_fingerprint
+        images = self.data.fingerprint
         if self.global_step and images != self._fitted_images:
             trainers.start_over(self.trainer)
         self._fitted_images = images
@@ -242,6 +252,8 @@ class ClassifierModule(LightningModule):
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         saved = checkpoints.entry(checkpoint)
         if self._trainer is not None and self.trainer.state.fn == "fit":
+            if saved["format_version"] == 1:
+                saved = checkpoints.as_format_2(checkpoint, self.model.absent, self.data)
             checkpoints.refuse_other_run(saved, self._run_description())
             self._reset_states()  # this Trainer may hold what a later step left, and the callbacks are restored next
         self.seed, self._fitted_images = saved["seed"], saved["images"]
@@ -259,6 +271,11 @@ class ClassifierModule(LightningModule):
         if "model" not in options:
             options["model"] = Classifier.from_description(saved["classifier"], module)
         loaded = cls(**arguments | options)
+        if saved["format_version"] == 1:  # the run had that release's defaults
+            if stored.get("views") is None and "views" not in options:
+                loaded.views = Views(flip=True)
+            loaded.rejection = options.get("rejection", "two-means")
+            loaded.hparams.update(checkpoints.plain({"views": loaded.views, "rejection": loaded.rejection}))
         loaded.on_load_checkpoint(checkpoint)
         loaded.load_state_dict(checkpoint["state_dict"])
         return loaded

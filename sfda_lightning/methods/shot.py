@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from sfda_lightning.callbacks import CentroidLabels
+from sfda_lightning.callbacks import CentroidLabels, FixedStatistics
 from sfda_lightning.functional.losses import diversity, entropy, masked_cross_entropy, masked_mean
 from sfda_lightning.methods.base import Method
 from sfda_lightning.models import Classifier
@@ -42,6 +42,7 @@ class SHOT(Method):
     ) -> None:
         super().__init__(model, **options)
         self.label_weight, self.warmup_epochs = label_weight, warmup_epochs
+        self.statistics = FixedStatistics()
         if label_weight != 0:
             self.labels = CentroidLabels(refresh_every)
 

@@ -1,18 +1,16 @@
 """What a fit needs of the user's Trainer: a length, a fresh start, and settings under which it is right."""
 
-import copy
 from dataclasses import dataclass
 
 import torch
 from lightning import Trainer
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import BatchSizeFinder, LearningRateFinder, ModelCheckpoint, StochasticWeightAveraging
 from lightning.pytorch.loops.utilities import _reset_progress
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 from lightning.pytorch.strategies.deepspeed import DeepSpeedStrategy
 
-from sfda_lightning.hardware import TINY
+from sfda_lightning.hardware import strides_one_pixel
 from sfda_lightning.models import Classifier
-from sfda_lightning.models.layers import convolutions, is_convolutional
 
 PRECISIONS = ("32-true", "bf16-mixed", "16-mixed")
 
@@ -61,8 +59,14 @@ def refuse_unsupported(trainer: Trainer, model: Classifier) -> None:
             f"must stay in fp32. Use one of {', '.join(PRECISIONS)}."
         )
     refuse_compiled_shells(model)
+    if finders := [it for it in trainer.callbacks if isinstance(it, LearningRateFinder | BatchSizeFinder)]:
+        trainer.callbacks = [it for it in trainer.callbacks if it not in finders]  # a Tuner leaves its own behind
+        raise ValueError(
+            "Lightning's Tuner (lr_find, scale_batch_size) and its finder callbacks are not supported: their trial "
+            "steps run without the method's callbacks. Set the method's `lr` and the DataModule's `batch_size`."
+        )
     bf16_on_cpu = trainer.precision == "bf16-mixed" and strategy.root_device.type == "cpu"
-    if bf16_on_cpu and trainer.state.fn == "fit" and _strides_one_pixel(model):
+    if bf16_on_cpu and trainer.state.fn == "fit" and strides_one_pixel(model):
         raise ValueError(
             "At this input size a strided convolution gets a 1 x 1 map, for which torch's bf16 gradients on the CPU "
             "are wrong. Use precision='32-true', or larger images."
@@ -75,17 +79,12 @@ def refuse_unsupported(trainer: Trainer, model: Classifier) -> None:
         )
 
 
-@torch.no_grad()
-def _strides_one_pixel(model: Classifier) -> bool:
-    if (size := model.preprocessing.image_size) > TINY or not is_convolutional(model):
-        return False
-    probe, maps = copy.deepcopy(model).eval(), set()
-    for layer in convolutions(probe):
-        if max(layer.stride) > 1:
-            layer.register_forward_pre_hook(lambda _, inputs: maps.add(inputs[0].shape[2:]))
-    with torch.compiler.set_stance("force_eager"):
-        probe(probe.mean.new_zeros(1, 3, size, size))
-    return (1, 1) in maps
+def refuse_swa(trainer: Trainer) -> None:
+    if any(isinstance(callback, StochasticWeightAveraging) for callback in trainer.callbacks):
+        raise ValueError(
+            "StochasticWeightAveraging is not supported in adaptation: it blanks the BatchNorm statistics that the "
+            "pseudo-labels and an uneven target need. Use Lightning's WeightAveraging callback instead."
+        )
 
 
 def refuse_compiled_shells(model: torch.nn.Module) -> None:

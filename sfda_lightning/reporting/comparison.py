@@ -10,7 +10,7 @@ from torch import Tensor
 from sfda_lightning.callbacks.evaluation import UNKNOWN
 from sfda_lightning.data.base import LabelledImages
 from sfda_lightning.data.batch import UNLABELLED
-from sfda_lightning.functional.metrics import decide
+from sfda_lightning.functional.metrics import OpenSet, decide
 from sfda_lightning.outputs import Outputs
 from sfda_lightning.reporting.blocks import Card, readable
 
@@ -20,7 +20,7 @@ THUMBNAIL = 160
 class Answers:
     """One model's outputs on the CPU, in the images' order, with each image's class and highest probability."""
 
-    def __init__(self, outputs: Outputs, when: str, count: int, classes: int, open_set: bool) -> None:
+    def __init__(self, outputs: Outputs, when: str, count: int, classes: int, open_set: OpenSet) -> None:
         outputs = Outputs(*(column.detach().cpu() for column in outputs))
         indices, order = outputs.indices.sort()
         if not torch.equal(indices, torch.arange(count)) or outputs.logits.shape != (count, classes):
@@ -33,7 +33,7 @@ class Answers:
         if self.confidences.isnan().any() or not outputs.features.isfinite().all():
             raise ValueError(f"`{when}` holds outputs that are not finite. Check that model's weights.")
         self.predictions = decide(self.outputs.logits, open_set)
-        self.counts = torch.bincount(self.predictions, minlength=classes + open_set)
+        self.counts = torch.bincount(self.predictions, minlength=classes + bool(open_set))
 
 
 class Comparison:
@@ -44,13 +44,13 @@ class Comparison:
         images: LabelledImages,
         paths: Sequence[str],
         classes: Sequence[str],
-        open_set: bool,
+        open_set: OpenSet,
         before: Outputs,
         after: Outputs,
     ) -> None:
         self.images, self.paths, self.open_set = images, paths, open_set
         self.classes = [readable(name) for name in classes]
-        self.names = self.classes + [UNKNOWN] * open_set
+        self.names = self.classes + [UNKNOWN] * bool(open_set)
         self.before = Answers(before, "before", len(images), len(classes), open_set)
         self.after = Answers(after, "after", len(images), len(classes), open_set)
         self.changed = self.before.predictions != self.after.predictions

@@ -13,6 +13,7 @@ from sfda_lightning.reporting.sections import NAMED, PAIRS
 if TYPE_CHECKING:
     from sfda_lightning.methods import Method
 
+RELATED = 1000  # the most classes in the matrix of their relationships
 CURVES = {  # these come first
     "val/accuracy": "Validation accuracy",
     "val/mean_class_accuracy": "Mean class accuracy",
@@ -79,10 +80,13 @@ def energies(method: "Method", names: list[str]) -> Section | None:
     return Section("Energies", text, [Charts(charts, legend), table])
 
 
-def relationships(method: "Method", names: list[str]) -> Section | None:
-    if not isinstance(matrix := getattr(method, "relationships", None), torch.Tensor):
+def relationships(method: "Method", names: list[str], counts: torch.Tensor) -> Section | None:
+    if not hasattr(method, "relationships_among"):
         return None
-    matrix = matrix.detach().cpu().clone().fill_diagonal_(torch.nan)
+    shown = highest(counts[: len(names)], RELATED).sort().values
+    among = f" These are the {RELATED:,} most predicted classes, numbered afresh." if len(names) > RELATED else ""
+    names = [names[at] for at in shown.tolist()]
+    matrix = method.relationships_among(shown).cpu().fill_diagonal_(torch.nan)
     numbers = range(len(names)) if len(names) <= NAMED else None
     title = "Similarity of each pair of classes, by class number"
     chart = Chart("class_relationships", title, figures.matrix(matrix, numbers, signed=True))
@@ -92,7 +96,7 @@ def relationships(method: "Method", names: list[str]) -> Section | None:
     columns = [Column("Class"), Column("Other class"), Column("Similarity", "number")]
     text = (
         "How alike the classes are in the source model's head. CRCo penalises a mix-up of alike classes less. "
-        "The diagonal is 1, and is left blank."
+        f"The diagonal is 1, and is left blank.{among}"
     )
     blocks = (
         Matrix(chart, [(at, names[at]) for at in numbers or ()]),

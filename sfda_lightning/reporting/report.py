@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from sfda_lightning.data import DomainDataModule
 from sfda_lightning.files import atomic
+from sfda_lightning.functional.metrics import order_note
 from sfda_lightning.outputs import Outputs
 from sfda_lightning.reporting.blocks import readable
 from sfda_lightning.reporting.comparison import Comparison
@@ -48,7 +49,9 @@ class Report:
             images, paths, scored_paths = *data.training_images, paths
             if paths != scored_paths:
                 notes.append("These are the training images. Only the validation curves are about the held-out ones.")
-        both = Comparison(images, paths, method.model.classes, method.setting == "open", before, after)
+        both = Comparison(images, paths, method.model.classes, method.open_set, before, after)
+        if note := order_note(both.before.outputs.predictions, both.labels, both.classes):
+            notes.append(note)
         self.model, self.image_count, self.labelled_count = method.model, len(both), int(both.labelled.sum())
         self.notes = [readable(note) for note in notes]
         self.config = {
@@ -67,7 +70,7 @@ class Report:
             sections.feature_maps(both),
             method_sections.curves(method),
             method_sections.energies(method, both.classes),
-            method_sections.relationships(method, both.classes),
+            method_sections.relationships(method, both.classes, both.after.counts),
         ]
         self.sections = [section for section in parts if section is not None]
 
@@ -95,9 +98,11 @@ class Report:
 
         Only `images=True` also sends the galleries' thumbnails and file names, and the page that holds them.
         """
-        from sfda_lightning.reporting.wandb_run import log_report
+        from sfda_lightning.reporting.wandb_run import log_model, log_sections, log_summary
 
-        log_report(self, logger, images)
+        log_summary(logger, self.config, self.summary, self.notes)
+        log_sections(logger, self.sections, self.html() if images else None)
+        log_model(logger, self.model, self.config["method"])
 
 
 def _shown_as(value: float, kind: str) -> str:

@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import signal
+import statistics
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -61,9 +62,9 @@ def fit_until_killed(method: Method, folder: Path, step: int) -> None:
 
 def assert_ranks_agree(method: Method) -> None:
     """The student's BatchNorm statistics are the one thing that may differ between steps."""
-    statistics = {f"model/{name}" for name, _ in method.model.named_buffers()}
+    buffers = {f"model/{name}" for name, _ in method.model.named_buffers()}
     states: list[Any] = [None, None]
-    dist.all_gather_object(states, {name: value for name, value in snapshot(method).items() if name not in statistics})
+    dist.all_gather_object(states, {name: value for name, value in snapshot(method).items() if name not in buffers})
     assert differing(*states) == []
 
 
@@ -111,7 +112,10 @@ def fit_on_two_ranks(make: MakeMethod, resnet: Classifier, vit: Classifier, fold
     quiet_trainer(max_epochs=2, limit_val_batches=0, callbacks=checks, **ddp).fit(method, toy_data())
     resumed = make(resnet)
     quiet_trainer(max_epochs=2, **ddp).fit(resumed, toy_data(), ckpt_path=folder / "epoch=0.ckpt")
-    results |= {"largest_share": max(evaluated), "resume_differs": differing(snapshot(method), snapshot(resumed))}
+    results |= {
+        "usual_share": statistics.mode(evaluated),
+        "resume_differs": differing(snapshot(method), snapshot(resumed)),
+    }
 
     make_equal([], method.trainer)  # as for a reader that holds no tensor
     starved = [StarveSecondRank(), AfterStep(assert_ranks_agree)]

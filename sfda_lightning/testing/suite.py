@@ -69,18 +69,19 @@ class MethodSuite:
 
     @pytest.mark.parametrize("setting", ["partial", "open"])
     def test_trains_in_other_settings(self, setting: str) -> None:
-        method = self.fitted(self.make(setting=setting, prior="uniform"), max_epochs=2, callbacks=[Census(min_count=2)])
+        options = {"setting": setting, "prior": "uniform", "rejection": "two-means"}
+        method = self.fitted(self.make(**options), max_epochs=2, callbacks=[Census(min_count=2)])
         assert method.census.refreshed_at is not None
         assert method.census.known.all() == (setting == "partial")
         assert differing(toy_model().state_dict(), method.model.state_dict())
 
-    def test_an_uneven_target_keeps_the_sources_statistics(self, tmp_path: Path) -> None:
+    def test_an_uneven_target_keeps_the_sources_statistics_if_asked_to(self, tmp_path: Path) -> None:
         images, labels = toy_images(48)
         data = DatasetDataModule(TensorDataset(images[labels < 2]), batch_size=8)
         saver = ModelCheckpoint(tmp_path, "{epoch}", save_top_k=-1)
         method = self.fitted(self.make(prior={"red": 3, "green": 1}), data, max_epochs=2, callbacks=[saver])
         changed = differing(toy_model().state_dict(), method.model.state_dict())
-        assert changed and not any("running" in name for name in changed)
+        assert changed and any("running" in name for name in changed) != ("statistics" in method.states)
         resumed = self.fitted(self.make(prior={"red": 3, "green": 1}), data, tmp_path / "epoch=0.ckpt", max_epochs=2)
         assert differing(snapshot(method), snapshot(resumed)) == []
 
@@ -96,7 +97,7 @@ class MethodSuite:
         method, passed = self.make(), []
         method.model.encoder.register_forward_hook(lambda net, _, out: passed.append(0 if net.training else len(out)))
         self.fitted(method, max_epochs=10, limit_train_batches=1, num_sanity_val_steps=0)
-        assert sum(passed) <= 25 * (1 + 10)
+        assert sum(passed) <= 25 * (2 + 10)  # before the first step, one with each kind of BatchNorm statistics
 
     # Resuming
 
@@ -132,11 +133,11 @@ class MethodSuite:
         torch.testing.assert_close(snapshot(resumed), snapshot(self.fitted(max_epochs=3)), atol=1e-3, rtol=1e-3)
 
     def test_checkpoints_stand_alone(self, tmp_path: Path) -> None:
-        method = self.make(lr=0.02, views=Views(flip=False))
+        method = self.make(lr=0.02, views=Views(flip=True))
         self.fitted(method, max_epochs=1, callbacks=[ModelCheckpoint(tmp_path, "run")])
         assert torch.load(tmp_path / "run.ckpt", weights_only=True)["global_step"] == STEPS
         loaded = type(method).load_from_checkpoint(tmp_path / "run.ckpt")
-        assert (loaded.hparams, loaded.lr, loaded.views) == (method.hparams, 0.02, Views(flip=False))
+        assert (loaded.hparams, loaded.lr, loaded.views) == (method.hparams, 0.02, Views(flip=True))
         assert differing(loaded.state_dict(), method.state_dict()) == []
         with pytest.raises(ValueError, match="different set of images"):
             self.fitted(data=toy_data(seed=1), resume=tmp_path / "run.ckpt", max_epochs=2)
@@ -295,7 +296,7 @@ class MethodSuite:
             torch.testing.assert_close(result["predicted"], alone["predicted"], atol=1e-4, rtol=1e-4)
             assert result["metrics"] == alone["metrics"]
             assert rank or result["one_device"] == alone["metrics"]
-            assert result["largest_share"] == 4
+            assert result["usual_share"] == 4
             assert result["resume_differs"] == []
 
     def test_ddp_spawn(self) -> None:

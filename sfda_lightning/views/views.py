@@ -19,14 +19,14 @@ class Views:
     B x 3 x size x size in 0..1, channels-last. Every image gets its own draw from torch's global CPU generator.
 
     Args:
-        flip: Mirror half of the weak and strong views. Turn it off for digits and text.
+        flip: Mirror half of the weak and strong views. Only for classes that a mirror leaves as they are.
         min_area: The smallest share of an image's area that the strong crop keeps.
         operations: How many RandAugment operations each strong view gets.
         magnitude: Their strength, from 0 to 30.
         cutout: The side, in pixels, of a black square put on half of the strong views. 0 for none.
     """
 
-    flip: bool = True
+    flip: bool = False
     min_area: float = 0.2
     operations: int = 2
     magnitude: int = 9
@@ -50,7 +50,7 @@ class Views:
         return _to_float(center_crop(images, [size, size]))
 
     def weak(self, images: Tensor, size: int) -> Tensor:
-        """A random crop and flip."""
+        """A random crop, and the flip."""
         _check_batch(images, size)
         crops = random_crop(images, size)
         if self.flip:
@@ -58,7 +58,7 @@ class Views:
         return _to_float(crops)
 
     def strong(self, images: Tensor, size: int) -> Tensor:
-        """A random resized crop and flip, then RandAugment and the cutout."""
+        """A random resized crop and the flip, then RandAugment and the cutout."""
         _check_batch(images, size)
         if self.cutout >= size:
             raise ValueError(f"A cutout of {self.cutout} pixels would hide all of a {size}-pixel view. Lower cutout.")

@@ -9,6 +9,11 @@ from tests.methods import tiny
 from tests.toy_guide import ToyGuide
 
 
+@pytest.fixture(autouse=True)
+def mild_shift(monkeypatch):
+    monkeypatch.setattr("sfda_lightning.callbacks.TargetPass.with_batch_statistics", lambda *_: None)
+
+
 def blobs(sizes, mistakes, seed=0):
     """Clear clusters of four classes, and a model that names a random class for a share of the images."""
     generator = torch.Generator().manual_seed(seed)
@@ -76,7 +81,8 @@ def test_spreading_losses_are_least_at_the_prior(loss):
 def test_an_uneven_target_trains_only_on_labels_that_the_prediction_shares():
     method = tiny.build(SHOT, prior={"a": 2, "c": 1, "d": 1})
     (step,) = tiny.record(method, 1)
-    assert method.labels.usable.equal(method.labels.labels == step.target.predictions)
+    predictions = step.target.predictions
+    assert method.labels.usable.equal(method.labels.labels == predictions)
     assert 1 not in method.labels.labels and not method.labels.usable.all()
 
 

@@ -40,7 +40,7 @@ def test_classes_that_only_unsure_mistakes_named_may_vanish(predictions, fault):
 
 @pytest.mark.parametrize("labelled", [False, True])
 def test_a_checkpoint_monitors_scores_that_cost_no_further_pass(tmp_path, labelled):
-    method, passed = SHOT(toy_model(), seed=0), []
+    method, passed = SHOT(toy_model(), seed=0, prior="uniform"), []
     method.model.encoder.register_forward_hook(lambda net, _, out: passed.append(0 if net.training else len(out)))
     saver = ModelCheckpoint(tmp_path, monitor="scores/confidence", mode="max")
     data = DatasetDataModule(TensorDataset(*toy_images(25)[: 1 + labelled]), batch_size=8)

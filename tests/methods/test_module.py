@@ -96,13 +96,13 @@ def test_a_checkpoint_is_tested_on_other_images(tmp_path):
     assert differing(restored.state_dict(), method.state_dict()) == []
 
 
-def test_checkpoint_format_1(tmp_path):
+def test_checkpoint_format_2(tmp_path):
     checkpoint = torch.load(checkpoint_of(CRCo(toy_model(), "aad", seed=7), tmp_path), weights_only=True)
     ours = checkpoint["sfda_lightning"]
     assert ours.keys() == {"format_version", "method", "classifier", "arguments", "images", "roles", "seed"}
-    assert (ours["format_version"], ours["method"], ours["seed"]) == (1, "CRCo", 7)
+    assert (ours["format_version"], ours["method"], ours["seed"]) == (2, "CRCo", 7)
     assert checkpoint["callbacks"]["sfda_lightning/bank"].keys() == {"features", "probabilities", "refreshed_at"}
-    ours["format_version"] = 2
+    ours["format_version"] = 3
     torch.save(checkpoint, tmp_path / "newer.ckpt")
     with pytest.raises(ValueError, match="Upgrade"):
         CRCo.load_from_checkpoint(tmp_path / "newer.ckpt")
@@ -242,11 +242,11 @@ def test_workers_end_with_a_fit_that_raises():
     assert not any(worker.is_alive() for worker in workers)
 
 
-def test_an_estimated_partial_set_takes_one_pass():
+def test_an_estimated_partial_set_takes_one_pass_with_each_kind_of_statistics():
     method, passed = SHOT(toy_model(), label_weight=0, setting="partial"), []
     method.model.encoder.register_forward_hook(lambda net, _, out: passed.append(0 if net.training else len(out)))
     quiet_trainer(max_epochs=3, limit_val_batches=0).fit(method, toy_data())
-    assert sum(passed) == 25
+    assert sum(passed) == 2 * 25
 
 
 def test_bf16_is_refused_where_torch_would_give_wrong_gradients():

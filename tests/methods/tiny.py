@@ -52,7 +52,7 @@ def model():
 
 
 def build(kind, **arguments):
-    return kind(model(), **{"prior": "uniform", "seed": 0, "lr": 1e-3} | arguments)
+    return kind(model(), **{"prior": "uniform", "rejection": "two-means", "seed": 0, "lr": 1e-3} | arguments)
 
 
 def trainer(**arguments):
