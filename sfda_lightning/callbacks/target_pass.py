@@ -19,7 +19,6 @@ from sfda_lightning.progress import track
 if TYPE_CHECKING:
     from sfda_lightning.methods.base import Method
 
-SAMPLE_SIZE = 2048
 SMALLEST_BATCH = 32  # a smaller one's statistics are mostly noise
 
 
@@ -80,7 +79,7 @@ class TargetPass(State):
 
     @torch.no_grad()
     def with_batch_statistics(self, method: "Method") -> Outputs | None:
-        """A sample's outputs when BatchNorm takes the statistics of shuffled batches. None without BatchNorm."""
+        """Every image's outputs when BatchNorm takes the statistics of shuffled batches. None without BatchNorm."""
         norms = [it for it in method.model.modules() if isinstance(it, _BatchNorm) and it.track_running_stats]
         if not norms:
             return None
@@ -89,10 +88,11 @@ class TargetPass(State):
             max(method.data.batch_size // trainer.world_size, SMALLEST_BATCH), len(images) // trainer.world_size
         )
         order = torch.randperm(len(images), generator=torch.Generator().manual_seed(0))
-        batches = order[: max(SAMPLE_SIZE, share * trainer.world_size)].unfold(0, *[share * trainer.world_size] * 2)
-        shares = (images[batch.split(share)[trainer.global_rank].tolist()] for batch in batches)
+        padded = torch.cat([order, order[: -len(order) % (share * trainer.world_size)]])  # so that the last batch is full
+        shares = (images[rows] for rows in padded.view(-1, trainer.world_size, share)[:, trainer.global_rank].tolist())
         with _evaluating(method, norms):
-            return Outputs.join(method.evaluate(trainer.strategy.batch_to_device(batch))[0] for batch in shares)
+            outputs = Outputs.join(method.evaluate(trainer.strategy.batch_to_device(batch))[0] for batch in shares)
+        return outputs.rows(order.argsort())
 
     def on_validation_epoch_end(self, trainer: Trainer, method: Any) -> None:
         validated, data = method.evaluation.outputs, method.data
