@@ -16,7 +16,7 @@ from pathlib import Path
 import torch
 
 from sfda_lightning import EBPR, SHOT, AaD, Classifier, CRCo, Views, adapt, predict
-from sfda_lightning.callbacks.guide import DINOV2_SMALL, GuideUnavailableError
+from sfda_lightning.target.guides import DINOV2_SMALL, GuideUnavailableError
 
 METHODS = {"shot": SHOT, "aad": AaD, "crco": CRCo, "ebpr": EBPR}
 

@@ -17,7 +17,7 @@ from pathlib import Path
 import torch
 
 from sfda_lightning.experiments import Runner, Table, Tracking, records
-from sfda_lightning.methods.trainers import PRECISIONS
+from sfda_lightning.fit.trainers import PRECISIONS
 from sfda_lightning.recipes import Recipe
 
 CHANGES = ("backbone", "image_size", "pretrained", "batch_size", "source_epochs", "epochs", "steps")

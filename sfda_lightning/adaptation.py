@@ -17,7 +17,6 @@ from lightning.pytorch.plugins import Precision
 from torch import nn
 
 from sfda_lightning.callbacks import CollapseGuard, Guide, LabelFreeScores, NonFiniteError, State
-from sfda_lightning.callbacks.guide import DINOV2_SMALL
 from sfda_lightning.data import DomainDataModule, ImageFolderDataModule
 from sfda_lightning.data.names import match_names
 from sfda_lightning.files import claimed
@@ -29,6 +28,7 @@ from sfda_lightning.options import check_positive
 from sfda_lightning.outputs import Outputs
 from sfda_lightning.reporting import Report, write_predictions
 from sfda_lightning.resuming import as_list, exit_on_sigterm, fit_or_resume, resumable_trainer
+from sfda_lightning.target.guides import DINOV2_SMALL
 from sfda_lightning.workshop import MODEL, PREDICTIONS, REPORT, RESULTS, UNFINISHED, Workshop, refuse_replacing
 
 Images = str | Path | DomainDataModule

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from lightning import Trainer
 from torch import Tensor
 
-BUCKET_BYTES = 2**24
+from sfda_lightning.internals import broadcast
 
 
 class _Gather(torch.autograd.Function):
@@ -45,5 +45,4 @@ def gather_objects(value: Any, trainer: Trainer) -> list[Any]:
 def make_equal(tensors: Iterable[Tensor], trainer: Trainer) -> None:
     """Overwrite `tensors` with the first process's."""
     if trainer.world_size > 1 and (listed := list(tensors)):
-        # One message for a network's hundreds of buffers, as DDP sends its own.
-        dist._broadcast_coalesced(dist.group.WORLD, listed, BUCKET_BYTES, 0)  # type: ignore[arg-type]
+        broadcast(listed)

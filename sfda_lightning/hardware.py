@@ -7,6 +7,7 @@ from typing import Literal
 
 import torch
 
+from sfda_lightning.internals import cpu_has_bf16
 from sfda_lightning.models import Classifier
 from sfda_lightning.models.layers import convolutions, is_convolutional
 
@@ -22,7 +23,7 @@ def fast_precision(image_size: int | Classifier = 224, accelerator: str = "auto"
     if image_size <= TINY if isinstance(image_size, int) else strides_one_pixel(image_size):
         return "32-true"
     if accelerator == "cpu" or not (torch.cuda.is_available() or torch.backends.mps.is_available()):
-        native = torch.cpu._is_avx512_bf16_supported()
+        native = cpu_has_bf16()
     else:
         native = torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)
     return "bf16-mixed" if native else "32-true"

@@ -15,13 +15,14 @@ from lightning import Callback
 from lightning.pytorch.callbacks import GradientAccumulationScheduler, LambdaCallback, ModelCheckpoint
 from lightning.pytorch.plugins import AsyncCheckpointIO, Precision
 from PIL import Image
+from safetensors.torch import save_file
 
 from sfda_lightning import EBPR, SHOT, AaD, Classifier, CRCo, adapt, predict
-from sfda_lightning.callbacks import CollapseGuard
+from sfda_lightning.callbacks import CollapseGuard, Guide
 from sfda_lightning.data import ImageFolderDataModule, UnreadableImageError
 from sfda_lightning.reporting import read_predictions
 from sfda_lightning.testing.toys import CLASSES, AfterStep, FixedViews, differing, toy_model
-from tests.toy_guide import ToyGuide
+from tests.toy_guide import MeanColour, toy_guide
 from tests.wandb_files import OfflineRun, offline_logger
 
 RESULTS = {"model.safetensors", "predictions.csv", "report.html"}
@@ -29,7 +30,7 @@ RESULTS = {"model.safetensors", "predictions.csv", "report.html"}
 
 def run(images, out, model=None, callbacks=(), trainer=(), **options):
     trainer = {"accelerator": "cpu", "enable_progress_bar": False, "callbacks": list(callbacks)} | dict(trainer)
-    defaults = {"guide": ToyGuide(), "epochs": 3, "trainer_options": trainer}
+    defaults = {"guide": toy_guide(), "epochs": 3, "trainer_options": trainer}
     return adapt(model or toy_model(), images, out, **defaults | options)
 
 
@@ -48,13 +49,14 @@ def no_report(monkeypatch):
     """Figures take most of a toy run's time."""
     monkeypatch.setattr("sfda_lightning.adaptation.Report.__init__", lambda *_: None)
     monkeypatch.setattr("sfda_lightning.adaptation.Report.html", lambda _: "")
+    monkeypatch.setattr("sfda_lightning.adaptation.Report.notes", [], raising=False)
 
 
 @pytest.mark.parametrize("method", [SHOT, AaD, CRCo, EBPR])
 def test_it_writes_a_model_that_gives_its_predictions(photos, out, method):
     (photos / "000.png").rename(photos / "é, <b>.png")
     source = copy.deepcopy(toy_model().state_dict())
-    result = run(photos, out, method=method, guide=None if method is AaD else ToyGuide())
+    result = run(photos, out, method=method, guide=None if method is AaD else toy_guide())
     assert {path.name for path in out.iterdir()} == RESULTS
     assert [row.path for row in read_predictions(out / "predictions.csv")] == sorted(p.name for p in photos.iterdir())
     predict(out / "model.safetensors", photos, out / "again.csv")
@@ -107,9 +109,9 @@ class Interrupt(Callback):
     [
         ({}, [3]),
         ({"lr": 0.02}, [1, 2, 3]),
-        ({"guide": ToyGuide(image_size=4)}, [1, 2, 3]),
+        ({"guide": toy_guide(image_size=4)}, [1, 2, 3]),
         ({"views": FixedViews()}, [1, 2, 3]),
-        ({"guide": type("Other", (ToyGuide,), {})()}, [1, 2, 3]),
+        ({"guide": type("Other", (MeanColour,), {})()}, [1, 2, 3]),
         ({"trainer": {"log_every_n_steps": 7}}, [3]),
     ],
 )
@@ -153,8 +155,9 @@ def with_frozen(frozen):
 
 
 def with_guide_weights(number):
-    Path("guide.safetensors").write_text(str(number))
-    return {"guide": ToyGuide(weights="guide.safetensors")}
+    torch.manual_seed(number)
+    save_file(timm.create_model("test_resnet", num_classes=0).state_dict(), "guide.safetensors")
+    return {"guide": Guide("test_resnet", 8, weights="guide.safetensors")}
 
 
 @pytest.mark.parametrize(
@@ -188,7 +191,7 @@ def test_other_images_with_the_same_names_and_sizes_start_afresh(tmp_path, out, 
     assert steps_of(data, out) == [1, 2, 3]
 
 
-@pytest.mark.parametrize(("hook", "guide"), [("on_predict_end", None), ("on_train_epoch_end", ToyGuide())])
+@pytest.mark.parametrize(("hook", "guide"), [("on_predict_end", None), ("on_train_epoch_end", toy_guide())])
 def test_a_folder_that_changes_in_mid_run_changes_nothing(tmp_path, photos, out, no_report, hook, guide):
     def change(*_):
         if (photos / "001.png").exists():
@@ -339,7 +342,7 @@ def test_a_users_plugins_and_checkpoints_stand_beside_ours(tmp_path, photos, out
 
     interrupt(photos, out, **options())
     assert steps_of(photos, out, **options()) == [3]
-    assert SHOT.load_from_checkpoint(max((tmp_path / "own").iterdir()))
+    assert SHOT.load_from_checkpoint(max((tmp_path / "own", guide=None).iterdir()))
 
 
 @pytest.mark.parametrize("lr", [100.0, 1e30])
@@ -369,7 +372,8 @@ def test_wandb_gets_curves_and_the_model_but_no_photo(tmp_path, photos, out, mon
     wandb.finish()
     logged = OfflineRun(tmp_path)
     assert len(logged.logged("scores/v_measure")) == 3
-    assert logged.config["guide"]["name"] == "test_resnet"
+    assert logged.config["guide"] == {"image_size": 8, "classes": ["MeanColour"]}
+    assert (logged.config["lr"], logged.config["weight_decay"], logged.config["label_weight"]) == (0.03, 0, 1)
     [files] = [logged.artifacts[name] for name, kind in logged.artifact_types.items() if kind == "model"]
     assert files["model.safetensors"].read_bytes() == (out / "model.safetensors").read_bytes()
     assert not any(name.endswith(".html") or b"000.png" in file.read_bytes() for name, file in logged.uploads().items())

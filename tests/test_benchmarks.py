@@ -14,7 +14,7 @@ from sfda_lightning.testing.toys import toy_model
 
 @pytest.fixture
 def example(monkeypatch):
-    monkeypatch.syspath_prepend(Path(__file__).parents[1] / "examples")
+    monkeypatch.syspath_prepend(Path(__file__).parents[1] / "examples/benchmarks")
     return importlib.import_module
 
 

@@ -1,24 +1,22 @@
-import json
 import re
 import runpy
 import subprocess
 import sys
 from pathlib import Path
 
-import pytest
+import stand_in_trees
 import timm
 import torch
+import trained_elsewhere
 
-from examples import adapt_folder, stand_in_trees, stress, trained_elsewhere
+from examples import adapt_folder
 from examples.own_method import NRC
-from sfda_lightning import Classifier, CRCo, Views, predict
-from sfda_lightning.data import Office31DataModule, OfficeHomeDataModule
-from sfda_lightning.recipes import Recipe
+from sfda_lightning import Classifier, CRCo, Views
+from sfda_lightning.data import OfficeHomeDataModule
 from sfda_lightning.reporting import read_predictions
 from sfda_lightning.testing.toys import CLASSES, differing, toy_model
 from tests.functional import naive
 from tests.methods import tiny
-from tests.toy_guide import ToyGuide
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
@@ -111,65 +109,6 @@ def test_a_model_trained_elsewhere_is_scored_on_shuffled_names(tmp_path, write_p
     trained_elsewhere.main(f"--root {tmp_path} --models toy --image-size 32 --source-epochs 40 --guide none".split())
     before, after = map(float, re.findall(r"[\d.]+", capsys.readouterr().out.splitlines()[-1]))
     assert min(before, after) > 80
-
-
-@pytest.fixture
-def office(tmp_path):
-    for domain in ("amazon", "webcam"):
-        for name in Office31DataModule.benchmark.classes:
-            (tmp_path / domain / name).mkdir(parents=True)
-            for number in range(20):
-                (tmp_path / domain / name / f"{number}.jpg").touch()
-    return tmp_path
-
-
-@pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize(
-    ("case", "images", "classes"),
-    [("no shift", 62, None), ("whole target", 620, 31), ("third of classes", 200, 10), ("two classes", 40, 2)],
-)
-def test_stress_cases(office, case, images, classes):
-    files = stress.choose_files(case, office, "amazon:webcam", [], 800)
-    assert len(set(files)) == images
-    assert classes in (None, len({file.parent for file in files}))
-    assert {file.parts[-3] for file in files} == {"amazon" if case == "no shift" else "webcam"}
-
-
-@pytest.mark.filterwarnings("ignore")
-def test_the_stress_tail_and_unknown_share(office):
-    names = [file.parent.name for file in stress.choose_files("long tail", office, "amazon:webcam", [], 800)]
-    sizes = sorted(map(names.count, set(names)))
-    assert (len(sizes), sizes[0], sizes[-1]) == (31, 1, 20)
-    known = Office31DataModule.benchmark.classes[:12]
-    files = stress.choose_files("fifth unknown", office, "amazon:webcam", known, 800)
-    assert (len(files), sum(file.parent.name not in known for file in files)) == (300, 60)
-
-
-def test_the_stress_table_shows_gains_and_gaps(tmp_path, capsys):
-    result = {"images": 50, "scored": 40, "right_before": 20, "right_after": 30, "uneven": True}
-    (tmp_path / "stress").mkdir()
-    (tmp_path / "stress/amazon-webcam-long-tail-shot-draw0-most800-epochs5.json").write_text(json.dumps(result))
-    stress.main(["--out", str(tmp_path), "--rows", "shot", "aad"])
-    assert "| amazon → webcam | long tail | 50 | 50.0 | +25.0 | – |" in capsys.readouterr().out
-
-
-@pytest.mark.filterwarnings("ignore")
-def test_each_kind_of_stress_row_starts_from_the_source_models_score(tmp_path, write_photos, monkeypatch):
-    write_photos(tmp_path / "amazon", labelled=True)
-    photos = write_photos(tmp_path / "webcam", labelled=True, seed=1)
-    recipe = Recipe.load("office31-small").changed(backbone="test_resnet", image_size=16, pretrained=False)
-    monkeypatch.setattr(Recipe, "load", lambda name: recipe)
-    monkeypatch.setattr(stress, "Guide", ToyGuide)
-    options = f"--root {tmp_path} --out {tmp_path}/runs --tasks amazon:webcam --epochs 1 --rows adapt guide-labels shot"
-    stress.main([*options.split(), "--cases", "whole target"])
-
-    [model] = tmp_path.glob("runs/sources/*.safetensors")
-    predict(model, photos, out=tmp_path / "source.csv")
-    right = sum(Path(path).parent.name == name for path, name, _ in read_predictions(tmp_path / "source.csv"))
-    results = [json.loads(path.read_text()) for path in tmp_path.glob("runs/stress/*.json")]
-    assert [(result["scored"], result["right_before"]) for result in results] == [(24, right)] * 3
-    [guided] = tmp_path.glob("runs/stress/*guide-labels*.json")
-    assert json.loads(guided.read_text())["right_after"] >= 20  # the toy guide sees the colour, which is the class
 
 
 def test_a_stand_in_tree_has_the_published_counts(tmp_path):

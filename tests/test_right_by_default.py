@@ -19,7 +19,7 @@ from sfda_lightning.hardware import fast_precision
 from sfda_lightning.reporting import Report, read_predictions
 from sfda_lightning.testing.operations import Operations
 from sfda_lightning.testing.toys import CLASSES, differing, quiet_trainer, toy_data, toy_images, toy_model
-from tests.toy_guide import ToyGuide
+from tests.toy_guide import toy_guide
 
 METHODS = [SHOT, AaD, CRCo, EBPR]
 PIXELS = {"image_size": 16, "resize": 18, "mean": (0.5,) * 3, "std": (0.25,) * 3}
@@ -201,7 +201,7 @@ def test_labels_do_not_come_from_the_average_that_weight_averaging_validates():
 # Memory and precision
 
 
-@pytest.mark.parametrize("kind", [*METHODS, partial(SHOT, guide=ToyGuide()), partial(SHOT, setting="open")])
+@pytest.mark.parametrize("kind", [*METHODS, partial(SHOT, guide=toy_guide()), partial(SHOT, setting="open")])
 def test_nothing_grows_with_the_square_of_the_classes(kind):
     classes, (images, labels) = 3000, toy_images(20)
     method, data = kind(small([f"class {number}" for number in range(classes)])), data_of(images, labels)

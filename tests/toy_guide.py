@@ -1,20 +1,25 @@
-import torch
-
 from sfda_lightning.callbacks import Guide
+from sfda_lightning.models import Preprocessing
+from sfda_lightning.target import GuideModel
 
 
-class ToyGuide(Guide):
+class MeanColour(GuideModel):
     """Sees an image's mean colour, and counts the images that it is shown."""
 
-    def __init__(self, **options):
-        super().__init__("test_resnet", **{"image_size": 8} | options)
-        self.shown = []
+    def __init__(self, image_size=8):
+        self.preprocessing, self.shown = Preprocessing(image_size, image_size + 1, (0.5,) * 3, (0.5,) * 3), []
 
-    def _encoder(self):
-        encoder = torch.nn.Sequential(torch.nn.AdaptiveAvgPool2d(1), torch.nn.Flatten())
-        encoder.register_forward_pre_hook(lambda _, inputs: self.shown.append(tuple(inputs[0].shape)))
-        return encoder
+    def embed(self, images):
+        self.shown.append(tuple(images.shape))
+        return ((images - 0.5) / 0.5).mean((2, 3))
+
+    def describe(self):
+        return {"image_size": self.preprocessing.image_size}
+
+
+def toy_guide(image_size=8, **options):
+    return Guide(MeanColour(image_size), **options)
 
 
 def guided(method, model, **options):
-    return method(model, guide=ToyGuide(), **options)
+    return method(model, **{"guide": MeanColour()} | options)

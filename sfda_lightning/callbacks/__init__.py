@@ -3,20 +3,21 @@
 from sfda_lightning.callbacks.bank import MemoryBank
 from sfda_lightning.callbacks.census import Census
 from sfda_lightning.callbacks.collapse import CollapseGuard
-from sfda_lightning.callbacks.evaluation import Evaluation
-from sfda_lightning.callbacks.guard import FiniteGuard, NonFiniteError
-from sfda_lightning.callbacks.guide import Guide, GuideUnavailableError
-from sfda_lightning.callbacks.history import History
+from sfda_lightning.callbacks.guide import Guide
 from sfda_lightning.callbacks.labels import CentroidLabels, Prototypes, PseudoLabels
-from sfda_lightning.callbacks.memory import MemoryReuse
 from sfda_lightning.callbacks.queue import Queue
 from sfda_lightning.callbacks.scores import LabelFreeScores
-from sfda_lightning.callbacks.state import Reader, State
 from sfda_lightning.callbacks.statistics import FixedStatistics
-from sfda_lightning.callbacks.target_pass import TargetPass
 from sfda_lightning.callbacks.teacher import EMATeacher
 from sfda_lightning.callbacks.threshold import EnergyThreshold
 from sfda_lightning.callbacks.transport import TransportLabels
+from sfda_lightning.fit.evaluation import Evaluation
+from sfda_lightning.fit.guard import FiniteGuard, NonFiniteError
+from sfda_lightning.fit.history import History
+from sfda_lightning.fit.memory import MemoryReuse
+from sfda_lightning.fit.state import Reader, State
+from sfda_lightning.fit.target_pass import TargetPass
+from sfda_lightning.target.guides import GuideUnavailableError
 
 __all__ = [
     "Census",

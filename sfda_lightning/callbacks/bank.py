@@ -1,16 +1,14 @@
 """A row for every target image."""
 
-from typing import TYPE_CHECKING
+from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor
 
-from sfda_lightning.callbacks.state import Reader
+from sfda_lightning.fit.state import Reader
 from sfda_lightning.functional.clustering import nearest_neighbours
-from sfda_lightning.outputs import Outputs, Step
-
-if TYPE_CHECKING:
-    from sfda_lightning.methods.base import Method
+from sfda_lightning.outputs import Step
+from sfda_lightning.target import Target
 
 
 class MemoryBank(Reader):
@@ -20,6 +18,7 @@ class MemoryBank(Reader):
     """
 
     role = "bank"
+    once = True
     features: Tensor
     probabilities: Tensor
 
@@ -27,10 +26,7 @@ class MemoryBank(Reader):
         super().__init__()
         self.view = view
 
-    def is_due(self, method: "Method") -> bool:
-        return self.refreshed_at is None
-
-    def refresh(self, target: Outputs, method: "Method") -> None:
+    def refresh(self, target: Target, method: Any = None) -> None:
         self.features, self.probabilities = F.normalize(target.features, dim=1), target.probabilities
 
     def before_loss(self, step: Step) -> None:

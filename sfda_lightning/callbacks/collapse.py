@@ -1,20 +1,17 @@
 """Stops a run that has collapsed, and goes back to the last sound model."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from lightning import Trainer
 from torch import Tensor
 
-from sfda_lightning.callbacks.guard import NonFiniteError
-from sfda_lightning.callbacks.state import Reader
+from sfda_lightning.fit.guard import NonFiniteError
+from sfda_lightning.fit.state import Host, Watcher
 from sfda_lightning.functional.scores import effective_number
-from sfda_lightning.outputs import Outputs
-
-if TYPE_CHECKING:
-    from sfda_lightning.methods.base import Method
+from sfda_lightning.target import Target
 
 
-class CollapseGuard(Reader):
+class CollapseGuard(Watcher):
     """Judges the model after each epoch, without labels. One that fails ends the fit, and `cause` says why.
 
     `method.model` then gets back the weights of `sound_step`, the last that passed; 0 is the source model.
@@ -26,7 +23,6 @@ class CollapseGuard(Reader):
     """
 
     role = "collapse_guard"
-    order = 90
     source_confidences: Tensor
     source_predictions: Tensor
 
@@ -37,52 +33,49 @@ class CollapseGuard(Reader):
         self.sound_step = 0
         self.sound_weights: dict[str, Tensor] = {}
 
-    def is_due(self, method: "Method") -> bool:
-        return self.refreshed_at is None
-
-    def reset(self, method: "Method") -> None:
+    def reset(self, method: Host) -> None:
         super().reset(method)
         self.cause = None
         self._keep(method)
 
-    def refresh(self, target: Outputs, method: "Method") -> None:
+    def refresh(self, target: Target, method: Any = None) -> None:
         self.source_confidences, self.source_predictions = target.probabilities.max(1)
 
     def on_train_start(self, trainer: Trainer, method: Any) -> None:
         trainer.should_stop |= self.cause is not None  # resumed after the collapse
 
-    def on_train_epoch_end(self, trainer: Trainer, method: Any) -> None:
-        self.cause = self.cause or self._fault(method.target_pass.outputs(method), method)
+    def review(self, target: Target, method: Any) -> dict[str, float]:
+        self.cause = self.cause or self._fault(target)
         if self.cause:
-            trainer.should_stop = True
+            method.trainer.should_stop = True
             self._restore(method)
         else:
             self._keep(method)
+        return {}
 
     def on_exception(self, trainer: Trainer, method: Any, exception: BaseException) -> None:
         if isinstance(exception, NonFiniteError):
             self.cause = "its numbers were no longer finite"
             self._restore(method)
 
-    def _fault(self, target: Outputs, method: "Method") -> str | None:
+    def _fault(self, target: Target) -> str | None:
         # The less confident half holds most mistakes, and so most of the classes that are not there.
         confident = self.source_confidences >= self.source_confidences.median()
         agreement = float((target.predictions == self.source_predictions)[confident].float().mean())
         if agreement < self.min_agreement:
             return f"it kept only {agreement:.0%} of the source model's more confident predictions"
-        counts = (target.predictions.bincount(), self.source_predictions[confident].bincount(), method.census.prior)
+        counts = (target.predictions.bincount(), self.source_predictions[confident].bincount(), target.prior)
         spread, *expected = (float(effective_number(count)) for count in counts)
         if spread < self.min_spread * min(expected):
             return f"its predictions fell into about {spread:.0f} classes, from {expected[0]:.0f}"
         return None
 
-    def _keep(self, method: "Method") -> None:
+    def _keep(self, method: Host) -> None:
         self.sound_step = method.global_step
         self.sound_weights = {name: value.to("cpu", copy=True) for name, value in method.model.state_dict().items()}
 
-    def _restore(self, method: "Method") -> None:
+    def _restore(self, method: Host) -> None:
         method.model.load_state_dict(self.sound_weights)
-        method.target_pass.reset(method)
 
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {name: getattr(self, name) for name in ("cause", "sound_step", "sound_weights")}

@@ -1,17 +1,15 @@
 """Pseudo-labels from predictions and from class centroids."""
 
-from typing import TYPE_CHECKING
+from dataclasses import replace
+from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor
 
-from sfda_lightning.callbacks.guide import centroid_space
-from sfda_lightning.callbacks.state import Reader
-from sfda_lightning.functional.clustering import class_centroids, clearly_backed, nearest_centroid
+from sfda_lightning.fit.state import Host, Reader
+from sfda_lightning.functional.clustering import class_centroids, nearest_centroid
 from sfda_lightning.outputs import Outputs
-
-if TYPE_CHECKING:
-    from sfda_lightning.methods.base import Method
+from sfda_lightning.target import Target, uneven
 
 
 class PseudoLabels(Reader):
@@ -21,26 +19,24 @@ class PseudoLabels(Reader):
     """
 
     role = "labels"
-    order = 1
     labels: Tensor
     usable: Tensor
 
-    def label(self, target: Outputs, method: "Method") -> Tensor:
+    def label(self, target: Target, method: Any = None) -> Tensor:
         """The labels of `target`, which holds the known images alone."""
-        return target.logits.masked_fill(~method.census.present, -float("inf")).argmax(1)
+        return target.logits.masked_fill(~target.present, -float("inf")).argmax(1)
 
-    def refresh(self, target: Outputs, method: "Method") -> None:
-        census = method.census
+    def refresh(self, target: Target, method: Any = None) -> None:
         earlier = target.predictions if self.refreshed_at is None else self.labels
-        self.labels, self.usable = target.predictions, census.known.clone()
-        known = target if census.known.all() else target.rows(census.known)
-        labels = self.label(known, method)
-        if census.uneven and method.guided:  # with classes missing, a close vote can misname a whole group
-            possible = True if method.prior == "estimate" else census.present
-            labels = clearly_backed(labels, earlier[census.known], known.probabilities * possible)
-        self.labels[census.known] = labels
-        if census.uneven and not method.guided:
-            self.usable &= self.labels == target.predictions  # clusters of unequal classes mislead on their own
+        self.labels, self.usable, known = target.predictions, target.known.clone(), target.known_rows()
+        self.labels[target.known] = uneven.steadied(self.label(known, method), earlier[target.known], known)
+        self.usable &= uneven.trusted(self.labels, target)
+
+    def fill(self, target: Target) -> Target:
+        return replace(target, labels=self.labels, usable=self.usable)
+
+    def settings(self) -> dict[str, Any]:
+        return {"refresh_every": self.interval}
 
     def of(self, batch: Outputs) -> Tensor:
         """The labels of a batch."""
@@ -50,11 +46,10 @@ class PseudoLabels(Reader):
 class CentroidLabels(PseudoLabels):
     """SHOT's labels: the nearest class centroid, among the guide's features or the model's with a 1 appended."""
 
-    def label(self, target: Outputs, method: "Method") -> Tensor:
-        features, rounds = centroid_space(target, method)
-        features = features if method.guided else F.pad(features, (0, 1), value=1)
-        centroids = class_centroids(features, target.probabilities, method.census.present, rounds)
-        return nearest_centroid(features, centroids)
+    def label(self, target: Target, method: Any = None) -> Tensor:
+        features, rounds = target.centroid_space
+        features = features if target.guided else F.pad(features, (0, 1), value=1)
+        return nearest_centroid(features, class_centroids(features, target.probabilities, target.present, rounds))
 
 
 class Prototypes(CentroidLabels):
@@ -63,18 +58,19 @@ class Prototypes(CentroidLabels):
     A guide's features never move, so with one these are `CentroidLabels`.
     """
 
-    centroids: Tensor
-    _guided = False
+    centroids: Tensor | None = None
 
-    def reset(self, method: "Method") -> None:
+    def reset(self, method: Host) -> None:
         super().reset(method)
-        self._guided = method.guided
+        self.centroids = None
 
-    def label(self, target: Outputs, method: "Method") -> Tensor:
-        if self._guided:
-            return super().label(target, method)
-        self.centroids = class_centroids(target.features, target.probabilities, method.census.present)
-        return self.of(target)
+    def label(self, target: Target, method: Any = None) -> Tensor:
+        if target.guided:
+            return super().label(target)
+        self.centroids = class_centroids(target.features, target.probabilities, target.present)
+        return nearest_centroid(target.features, self.centroids)
 
     def of(self, batch: Outputs) -> Tensor:
-        return super().of(batch) if self._guided else nearest_centroid(batch.features.detach(), self.centroids)
+        return (
+            super().of(batch) if self.centroids is None else nearest_centroid(batch.features.detach(), self.centroids)
+        )

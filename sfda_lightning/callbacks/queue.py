@@ -1,15 +1,10 @@
 """The teacher's latest outputs, as negatives."""
 
-from typing import TYPE_CHECKING
-
 import torch
 from torch import Tensor
 
-from sfda_lightning.callbacks.state import State
+from sfda_lightning.fit.state import Host, State
 from sfda_lightning.outputs import Outputs, Step
-
-if TYPE_CHECKING:
-    from sfda_lightning.methods.base import Method
 
 
 class Queue(State):
@@ -28,7 +23,7 @@ class Queue(State):
     def outputs(self) -> Outputs:
         return Outputs(self.indices, self.features, self.logits)
 
-    def reset(self, method: "Method") -> None:
+    def reset(self, method: Host) -> None:
         classes, width = method.model.head.weight.shape
         self.indices = torch.empty(0, dtype=torch.long)
         self.features, self.logits = torch.empty(0, width), torch.empty(0, classes)

@@ -1,23 +1,22 @@
 """A slowly moving copy of the student."""
 
 import copy
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from lightning import Trainer
+from torch.optim.swa_utils import get_ema_multi_avg_fn
 
-from sfda_lightning.callbacks.state import State
 from sfda_lightning.distributed import make_equal
+from sfda_lightning.fit.state import Host, State
+from sfda_lightning.internals import batch_norms
 from sfda_lightning.models import Classifier
-
-if TYPE_CHECKING:
-    from sfda_lightning.methods.base import Method
 
 
 class EMATeacher(State):
     """`model` follows the student's parameters, once per optimiser step, in fp32.
 
-    It runs in train mode, so its BatchNorm statistics are its own.
+    Its BatchNorm statistics are its own, and are updated whenever the student's are.
     """
 
     role = "teacher"
@@ -28,7 +27,7 @@ class EMATeacher(State):
             raise ValueError(f"The teacher's momentum must be between 0 and 1, not {momentum}.")
         self.momentum = momentum
 
-    def reset(self, method: "Method") -> None:
+    def reset(self, method: Host) -> None:
         self.model = copy.deepcopy(method.model).requires_grad_(False).train()
 
     def on_fit_start(self, trainer: Trainer, method: Any) -> None:
@@ -42,11 +41,15 @@ class EMATeacher(State):
             self.model.load_state_dict(method.model.state_dict())
         self._moved_at = trainer.global_step
 
+    def on_train_batch_start(self, trainer: Trainer, method: Any, *_: Any) -> None:
+        for own, students in zip(batch_norms(self.model), batch_norms(method.model), strict=True):
+            own.training = students.training
+
     @torch.no_grad()
     def on_train_batch_end(self, trainer: Trainer, method: Any, *_: Any) -> None:
         make_equal(self.model.buffers(), trainer)
         if trainer.global_step > self._moved_at:
-            torch._foreach_lerp_(list(self.model.parameters()), list(method.model.parameters()), 1 - self.momentum)
+            get_ema_multi_avg_fn(self.momentum)(list(self.model.parameters()), list(method.model.parameters()), None)
             self._moved_at = trainer.global_step
 
     def state_dict(self) -> dict[str, Any]:

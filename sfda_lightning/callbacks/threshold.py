@@ -1,16 +1,12 @@
 """EBPR's adaptive energy threshold (AET)."""
 
-from typing import TYPE_CHECKING
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from sfda_lightning.callbacks.labels import PseudoLabels
-from sfda_lightning.callbacks.state import Reader
-from sfda_lightning.outputs import Outputs
-
-if TYPE_CHECKING:
-    from sfda_lightning.methods.base import Method
+from sfda_lightning.fit.state import Clock, Reader
+from sfda_lightning.target import Target
 
 
 class EnergyThreshold(Reader):
@@ -20,7 +16,6 @@ class EnergyThreshold(Reader):
     """
 
     role = "threshold"
-    order = 2
     energies: Tensor
     global_energy: Tensor
     class_energies: Tensor
@@ -37,11 +32,10 @@ class EnergyThreshold(Reader):
         """Each class's threshold."""
         return self.global_energy * self.class_energies / self.class_energies.max()
 
-    def is_due(self, method: "Method") -> bool:
-        labels = method.states.get("labels")
-        return labels.is_due(method) if isinstance(labels, PseudoLabels) else super().is_due(method)
+    def is_due(self, clock: Clock) -> bool:
+        return super().is_due(clock) if clock.relabelling is None else clock.relabelling
 
-    def refresh(self, target: Outputs, method: "Method") -> None:
+    def refresh(self, target: Target, method: Any = None) -> None:
         # Softmax ignores an offset that all logits share, but it could change the sign of the ratio.
         possible = target.probabilities.any(0)  # an absent class's logits are far below the others
         logits = target.logits - target.logits[:, possible].mean()
@@ -52,11 +46,9 @@ class EnergyThreshold(Reader):
             global_energy = global_energy.lerp(self.global_energy, self.momentum)
             class_energies = class_energies.lerp(self.class_energies, self.momentum)
         self.global_energy, self.class_energies = global_energy, class_energies
-        labels = method.states.get("labels")
-        if isinstance(labels, PseudoLabels):
-            self.reliable = labels.usable & (self.energies > self.thresholds[labels.labels])
-        else:
-            self.reliable = self.energies > self.thresholds[target.predictions]
+        self.reliable = self.energies > self.thresholds[target.predictions if target.labels is None else target.labels]
+        if target.usable is not None:
+            self.reliable &= target.usable
 
     def summary(self) -> dict[str, Tensor]:
         thresholds = self.thresholds

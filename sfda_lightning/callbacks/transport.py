@@ -1,19 +1,15 @@
 """EBPR's pseudo-label generation with transport cost (PGTC)."""
 
-from typing import TYPE_CHECKING, get_args
+from typing import Any, get_args
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from sfda_lightning.callbacks.guide import centroid_space
 from sfda_lightning.callbacks.labels import PseudoLabels
 from sfda_lightning.functional.transport import Vote, initial_rows, rebalance, transport_clusters, vote
 from sfda_lightning.options import check_choice, check_positive
-from sfda_lightning.outputs import Outputs
-
-if TYPE_CHECKING:
-    from sfda_lightning.methods.base import Method
+from sfda_lightning.target import Target
 
 LEAST_REFRESHES = 10  # a run of very few epochs relabels within them
 
@@ -45,22 +41,25 @@ class TransportLabels(PseudoLabels):
         self.epsilon, self.balance = epsilon, epsilon if balance is None else balance
         self.vote, self.require_agreement, self.sample_size = vote, require_agreement, sample_size
 
-    def label(self, target: Outputs, method: "Method") -> Tensor:
-        census, generator = method.census, torch.Generator().manual_seed(method.seed)
-        features, probabilities = F.normalize(centroid_space(target, method)[0], dim=1), target.probabilities
+    def settings(self) -> dict[str, Any]:
+        return super().settings() | {"balance": self.balance}
+
+    def label(self, target: Target, method: Any = None) -> Tensor:
+        present, generator = target.present, torch.Generator().manual_seed(target.seed)
+        features, probabilities = F.normalize(target.centroid_space[0], dim=1), target.probabilities
         # A guide's clusters are purer than the predictions, which get little say: small clusters would repeat them.
-        per_class = self.clusters_per_class or (1 if method.guided else 4)
-        rule: Vote = self.vote or ("cluster" if method.guided else "product")
+        per_class = self.clusters_per_class or (1 if target.guided else 4)
+        rule: Vote = self.vote or ("cluster" if target.guided else "product")
         sample = torch.randperm(len(features), generator=generator)[: self.sample_size].sort().values
         if self.random_clusters is None:
-            rows = initial_rows(features[sample], probabilities[sample][:, census.present], per_class)
-            masses = census.prior[census.present].repeat_interleave(per_class) / per_class
+            rows = initial_rows(features[sample], probabilities[sample][:, present], per_class)
+            masses = target.prior[present].repeat_interleave(per_class) / per_class
         else:
             rows = F.normalize(torch.randn(self.random_clusters, features.shape[1], generator=generator)).to(features)
             masses = rows.new_full((len(rows),), 1 / len(rows))
         clusters = transport_clusters(features, features[sample], rows, masses, self.epsilon, self.balance, self.rounds)
 
-        ballots = probabilities * census.present if rule == "plurality" else rebalance(probabilities, census.prior)
+        ballots = probabilities * present if rule == "plurality" else rebalance(probabilities, target.prior)
         labels = vote(ballots, clusters, rule)
         if self.require_agreement:
             self.usable[target.indices] = labels == ballots.argmax(1)

@@ -1,22 +1,21 @@
 """What every DataModule shares: splits, labels by name, the cache and the loaders."""
 
+import copy
 import hashlib
 import os
 from collections.abc import Hashable, Iterable, Sequence
 from contextlib import suppress
-from functools import partial
+from functools import cached_property, partial
 from multiprocessing.context import get_spawning_popen
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
 import numpy as np
-import torch
 from lightning import LightningDataModule, Trainer
-from torch import Tensor
 from torch.utils.data import DataLoader
 
-from sfda_lightning.data.batch import UNLABELLED, Batch
-from sfda_lightning.data.cache import Decoder, ImageCache
+from sfda_lightning.data.batch import UNLABELLED
+from sfda_lightning.data.cache import Decoder, ImageCache, LabelledImages
 from sfda_lightning.data.contents import THREADS, Content, FileVersion, read_contents, read_unchanged
 from sfda_lightning.data.decoding import read_image, shared_bits
 from sfda_lightning.data.depth import checked_bits
@@ -34,7 +33,7 @@ class Entry(NamedTuple):
     path: str  # as people see it
     label: str | int | None  # a name, or a position in the model's classes
     source: str | int  # what the reader takes
-    identity: str  # without regard to label or location: a file's name and size, or else a hash of the pixels
+    identity: str  # a file's name and size, or else a hash of the pixels; it holds no label and no folder
     version: Hashable  # changes whenever the pixels may have
     test_only: bool = False
 
@@ -46,23 +45,8 @@ class Domain(NamedTuple):
     training: np.ndarray
     scoring: np.ndarray
 
-
-class LabelledImages:
-    """Some rows of a cache, numbered from 0. `images[[0, 5]]` is a `Batch`, and `images.labels` has every label."""
-
-    def __init__(self, cache: ImageCache, rows: np.ndarray, labels: np.ndarray) -> None:
-        self._cache, self._rows, self._labels = cache, rows, labels[rows]
-
-    @property
-    def labels(self) -> Tensor:
-        return torch.tensor(self._labels)
-
-    def __len__(self) -> int:
-        return len(self._rows)
-
-    def __getitem__(self, indices: list[int], /) -> Batch:
-        at = np.array(indices, np.int64)
-        return Batch(self._cache[self._rows[at].tolist()], torch.from_numpy(at), torch.from_numpy(self._labels[at]))
+    def at(self, rows: np.ndarray) -> list[Entry]:
+        return [self.entries[row] for row in rows.tolist()]
 
 
 class DomainDataModule(LightningDataModule):
@@ -79,7 +63,7 @@ class DomainDataModule(LightningDataModule):
         bits: How many bits of a 16-bit image are in use, where the file does not say: 12 for a 12-bit camera.
     """
 
-    label_advice = ""  # a subclass's own way out of a label that the model lacks
+    label_advice = ""  # a subclass adds this to the error about a label that the model lacks
 
     def __init__(
         self,
@@ -97,13 +81,10 @@ class DomainDataModule(LightningDataModule):
             raise ValueError(f"{batch_size=} must be 1 or more, and {num_workers=} and {cache_gb=} 0 or more.")
         self.chosen_classes, self.bits = checked_classes(classes), checked_bits(bits)
         self.holdout, self.batch_size, self.num_workers, self.cache_gb = holdout, batch_size, num_workers, cache_gb
-        self._listed: Domain | None = None
-        self._pinned: dict[Any, Content] | None = None
-        self._hashed: dict[Any, Content] = {}  # outlasts a listing, so that a file's version is hashed once
+        self._hashed: dict[Any, Content] = {}  # kept by `relist`, so that an unchanged file is not hashed again
         self._labels: np.ndarray | None = None  # None until this listing is bound to a model
         self._cache: ImageCache | None = None
         self._cache_key: object = None
-        self._threads = 1
 
     def list_images(self) -> list[Entry]:
         """Every image, in an order that does not depend on labels. Raises if some are missing."""
@@ -115,7 +96,9 @@ class DomainDataModule(LightningDataModule):
 
     def relist(self) -> None:
         """Forget the listing, so that the next use sees the images as they are by then. Not for use in mid-run."""
-        self._listed = self._pinned = self._labels = None
+        self._labels = None
+        for cached in ("_domain", "_contents"):
+            vars(self).pop(cached, None)
 
     @property
     def classes(self) -> list[str]:
@@ -130,7 +113,7 @@ class DomainDataModule(LightningDataModule):
     @property
     def has_unlabelled(self) -> bool:
         """Whether some training image has no label."""
-        return any(entry.label is None for entry in self._entries(self._domain.training))
+        return any(entry.label is None for entry in self._domain.at(self._domain.training))
 
     @property
     def validates_on_training_images(self) -> bool:
@@ -140,29 +123,29 @@ class DomainDataModule(LightningDataModule):
     @property
     def paths(self) -> list[str]:
         """The scoring images' paths below the root, in the order of prediction."""
-        return [entry.path for entry in self._entries(self._domain.scoring)]
+        return [entry.path for entry in self._domain.at(self._domain.scoring)]
 
     @property
     def files(self) -> list[Path]:
         """The files behind `paths`. Empty where the images are not files."""
-        return [Path(entry.source) for entry in self._entries(self._domain.scoring) if isinstance(entry.source, str)]
+        return [Path(entry.source) for entry in self._domain.at(self._domain.scoring) if isinstance(entry.source, str)]
 
     @property
     def fingerprint(self) -> str:
         """A hash of the training images' file names and bytes, in order. Folders are left out: they are labels."""
-        entries = self._entries(self._domain.training)
-        depth = [f"{self.bits} bits"] if self.bits else []
-        return _hash([*(entry.identity + self._digest(entry) for entry in entries), *depth])
+        lines = [entry.identity + self._digest(entry) for entry in self._domain.at(self._domain.training)]
+        return _hash([*lines, f"{self.bits} bits"] if self.bits else lines)
 
     @property
     def listing_fingerprint(self) -> str:
         """Like `fingerprint`, but of names and sizes alone. Checkpoints and run records of format 1 hold this one."""
-        return _hash(entry.identity for entry in self._entries(self._domain.training))
+        return _hash(entry.identity for entry in self._domain.at(self._domain.training))
 
     @property
-    def versions(self) -> list[tuple[str | int, Hashable]]:
-        """Where each training image is, and something that changes whenever its pixels may have."""
-        return self._versions(self._entries(self._domain.training))
+    def versions(self) -> list[Hashable]:
+        """For each training image, something that changes whenever its pixels may have. A file's place is not in it."""
+        entries = self._domain.at(self._domain.training)
+        return [(self._digest(entry) or (entry.source, entry.version), self.bits) for entry in entries]
 
     @property
     def scoring_images(self) -> LabelledImages:
@@ -173,7 +156,7 @@ class DomainDataModule(LightningDataModule):
     def training_images(self) -> tuple[LabelledImages, list[str]]:
         """The images behind `target_dataloader`, and their paths. One rank alone may read them."""
         rows = self._domain.training
-        return self._images(rows), [entry.path for entry in self._entries(rows)]
+        return self._images(rows), [entry.path for entry in self._domain.at(rows)]
 
     def setup(self, stage: str) -> None:
         if self.trainer is None:
@@ -185,14 +168,18 @@ class DomainDataModule(LightningDataModule):
             raise RuntimeError("The processes found different image files. Give each the same, and let none change.")
         # The ranks decode together, so if one of them must start afresh, all do.
         if self.trainer.strategy.reduce_boolean_decision(not self._bound_cache.checked.any(), all=False):
-            self._cache = self._bound_cache.emptied()
+            self._cache = copy.copy(self._bound_cache)  # a copy starts empty
 
     def bind(self, model: Any, setting: str = "closed") -> None:
         """Take classes and preprocessing from `model`. A Trainer does this in `setup`."""
         self._labels = self._numbered_labels(model.classes, setting)
-        key = (model.preprocessing, self.bits, self._versions(self._domain.entries))
+        entries = self._domain.entries
+        key = model.preprocessing, self.bits, [(it.source, self._digest(it) or it.version) for it in entries]
         if key != self._cache_key:
-            self._cache, self._cache_key = self._empty_cache(model), key
+            decode, threads = self.reader()
+            sources, read = [it.source for it in entries], partial(read_unchanged, decode, self._contents)
+            self._cache = ImageCache(sources, read, model.preprocessing, self.cache_gb * 1e9, threads)
+            self._cache_key = key
 
     def train_dataloader(self) -> TrainingLoader:
         # The scoring images too, so that one error names every unreadable file before training starts.
@@ -217,7 +204,7 @@ class DomainDataModule(LightningDataModule):
         return self._ordered_loader(self._domain.scoring)
 
     def teardown(self, stage: str) -> None:
-        # Lightning ends the workers of its DataLoaders, but would keep these for as long as the Trainer lives.
+        # Lightning ends a DataLoader's workers, but a TrainingLoader's would live as long as the Trainer.
         if self.trainer and isinstance(loader := self.trainer.train_dataloader, TrainingLoader):
             loader.close()
 
@@ -226,10 +213,10 @@ class DomainDataModule(LightningDataModule):
 
     def __getstate__(self) -> dict[str, Any]:
         if get_spawning_popen() is not None:
-            # A listing that a spawned process makes ends with it, and the next run would make another.
+            # List the images before the processes are spawned, so that later runs have the same listing.
             with suppress(Exception):  # the files may await `prepare_data`; if not, `setup` raises this again
                 self._contents  # noqa: B018
-        return self.__dict__ | {"trainer": None}  # it holds running loaders, and attaches itself for every run
+        return self.__dict__ | {"trainer": None}  # a Trainer holds running loaders, and every run sets it again
 
     @property
     def _trainer(self) -> Trainer:
@@ -244,57 +231,38 @@ class DomainDataModule(LightningDataModule):
         return self._cache
 
     @property
-    def _domain(self) -> Domain:
-        if self._listed is None:
-            self._listed = self._split()
-        return self._listed
-
-    @property
     def _domain_files(self) -> list[str]:
         return [str(entry.source) for entry in self._domain.entries if isinstance(entry.version, FileVersion)]
 
-    @property
+    @cached_property
     def _contents(self) -> dict[Any, Content]:
-        """What the listed files held when they were first read, which every later read is held to."""
-        if self._pinned is None:
-            self._pinned = self._hashed = read_contents(self._domain_files, self._hashed)
-        return self._pinned
+        """What the listed files held when they were first read. Every later read is checked against it."""
+        self._hashed = read_contents(self._domain_files, self._hashed)
+        return self._hashed
 
     @property
     def _can_score(self) -> bool:
-        return any(entry.label is not None for entry in self._entries(self._domain.scoring))
-
-    def _entries(self, rows: np.ndarray) -> list[Entry]:
-        entries = self._domain.entries
-        return [entries[row] for row in rows.tolist()]
+        return any(entry.label is not None for entry in self._domain.at(self._domain.scoring))
 
     def _digest(self, entry: Entry) -> str:
         """Empty where the image is not a file."""
         content = self._contents.get(entry.source)
         return content.digest if content else ""
 
-    def _versions(self, entries: list[Entry]) -> list[tuple[str | int, Hashable]]:
-        return [(entry.source, self._digest(entry) or entry.version) for entry in entries]
-
-    def _empty_cache(self, model: Any) -> ImageCache:
-        sources = [entry.source for entry in self._domain.entries]
-        decode, self._threads = self.reader()
-        read = partial(read_unchanged, decode, self._contents)
-        return ImageCache(sources, read, model.preprocessing, self.cache_gb * 1e9)
-
     def _images(self, rows: np.ndarray, cache: ImageCache | None = None) -> LabelledImages:
         return LabelledImages(cache or self._bound_cache, rows, cast(np.ndarray, self._labels))
 
     def _decoded(self, rows: np.ndarray) -> LabelledImages:
-        self._bound_cache.fill(rows, self._trainer, self._threads)
+        self._bound_cache.fill(rows, self._trainer)
         return self._images(rows)
 
     def _ordered_loader(self, rows: np.ndarray) -> DataLoader:
         return ordered_loader(self._decoded(rows), self.batch_size, self.num_workers, self._trainer)
 
-    def _split(self) -> Domain:
+    @cached_property
+    def _domain(self) -> Domain:
         entries = self._of_chosen_classes(self.list_images())
-        if self.holdout:  # it replaces a test list, which then stays unseen
+        if self.holdout:  # the holdout replaces a test list, whose images are then not used
             entries = [entry for entry in entries if not entry.test_only]
             held_out = max(round(self.holdout * len(entries)), 1)
             # RandomState's stream is the same in every version of NumPy.

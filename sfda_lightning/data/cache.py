@@ -6,6 +6,7 @@ import socket
 import tempfile
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from multiprocessing import context, reduction
 from typing import Any
 
@@ -15,6 +16,7 @@ from lightning import Trainer
 from torch import Tensor
 from tqdm.auto import tqdm
 
+from sfda_lightning.data.batch import Batch
 from sfda_lightning.data.decoding import UnreadableImageError
 from sfda_lightning.distributed import gather_objects
 from sfda_lightning.models.preprocessing import Preprocessing
@@ -29,8 +31,11 @@ class ImageCache:
     The system keeps as much of it in memory as fits. It is not memory-mapped, so a full disk is an error we can catch.
     """
 
-    def __init__(self, sources: Sequence[Any], read: Decoder, preprocessing: Preprocessing, budget: float) -> None:
-        self.sources, self.read, self.preprocessing, self.budget = sources, read, preprocessing, budget
+    def __init__(
+        self, sources: Sequence[Any], read: Decoder, preprocessing: Preprocessing, budget: float, threads: int = 1
+    ) -> None:
+        self.sources, self.read, self.preprocessing = sources, read, preprocessing
+        self.budget, self.threads = budget, threads
         self.row_bytes = 3 * preprocessing.resize**2
         self.checked = np.zeros(len(sources), bool)
         self.stored = np.zeros(len(sources), bool)
@@ -47,10 +52,7 @@ class ImageCache:
                 image[:] = self._decode(row)
         return torch.from_numpy(images).permute(0, 3, 1, 2)
 
-    def emptied(self) -> "ImageCache":
-        return ImageCache(self.sources, self.read, self.preprocessing, self.budget)
-
-    def fill(self, rows: np.ndarray, trainer: Trainer, threads: int) -> None:
+    def fill(self, rows: np.ndarray, trainer: Trainer) -> None:
         """Decode the rows that are new. Every rank calls this, and every rank raises if one image is unreadable."""
         rows = rows[~self.checked[rows]]
         if not len(rows):
@@ -62,9 +64,9 @@ class ImageCache:
 
         share = rows[neighbours.index(trainer.global_rank) :: len(neighbours)]
         silent = trainer.progress_bar_callback is None or not trainer.is_global_zero
-        pool = ThreadPoolExecutor(threads)
+        pool = ThreadPoolExecutor(self.threads)
         try:
-            outcomes = (pool.map if threads > 1 else map)(self._store, share.tolist())
+            outcomes = (pool.map if self.threads > 1 else map)(self._store, share.tolist())
             bar = tqdm(outcomes, "Decoding", len(share), leave=False, unit="image", disable=silent)
             problems = [problem for problem in bar if problem]
         finally:
@@ -93,16 +95,13 @@ class ImageCache:
         except UnreadableImageError as error:
             return str(error)
         if row < self._capacity:
-            try:
-                written = os.pwrite(self._descriptor, pixels.tobytes(), row * self.row_bytes)
-            except OSError:  # something else has filled the disk
-                written = 0
-            self.stored[row] = written == self.row_bytes
+            with suppress(OSError):  # something else has filled the disk
+                self.stored[row] = os.pwrite(self._descriptor, pixels.tobytes(), row * self.row_bytes) == self.row_bytes
         return None
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A process that is being started inherits the open file. Any other copy starts empty."""
-        arguments = (self.sources, self.read, self.preprocessing, self.budget)
+        arguments = (self.sources, self.read, self.preprocessing, self.budget, self.threads)
         if self._descriptor < 0 or context.get_spawning_popen() is None:
             return ImageCache, arguments
         return ImageCache, arguments, (reduction.DupFd(self._descriptor), self.stored)
@@ -113,3 +112,21 @@ class ImageCache:
     def __del__(self, close: Callable[[int], None] = os.close) -> None:  # `os` may be gone when Python exits
         if self._descriptor >= 0:
             close(self._descriptor)
+
+
+class LabelledImages:
+    """Some rows of a cache, numbered from 0. `images[[0, 5]]` is a `Batch`, and `images.labels` has every label."""
+
+    def __init__(self, cache: ImageCache, rows: np.ndarray, labels: np.ndarray) -> None:
+        self._cache, self._rows, self._labels = cache, rows, labels[rows]
+
+    @property
+    def labels(self) -> Tensor:
+        return torch.tensor(self._labels)
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __getitem__(self, indices: list[int], /) -> Batch:
+        at = np.array(indices, np.int64)
+        return Batch(self._cache[self._rows[at].tolist()], torch.from_numpy(at), torch.from_numpy(self._labels[at]))

@@ -18,7 +18,7 @@ RELIST = "since the images were listed; restore it, or call relist() on the Data
 
 
 class FileVersion(NamedTuple):
-    """Changes at every write, and also at some events that leave the bytes alone."""
+    """A file's size and dates. Every write changes them, and so does a `touch` or a `chmod`."""
 
     size: int
     modified: int
@@ -38,7 +38,7 @@ class Content(NamedTuple):
 
 
 def read_contents(files: Sequence[str], known: Mapping[str, Content]) -> dict[str, Content]:
-    """What each file holds now. One whose version is `known` is not read. One error names all that cannot be."""
+    """What each file holds now. A file whose version is `known` is not read. One error names all unreadable files."""
     contents, problems = {}, []
 
     def read_some(start: int) -> None:

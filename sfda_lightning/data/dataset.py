@@ -9,20 +9,21 @@ from typing import Any
 from PIL import Image
 from torch import Tensor
 from torch.utils.data import ConcatDataset, DataLoader, Dataset, IterableDataset, Subset
+from torchvision.datasets.folder import DatasetFolder, default_loader, pil_loader
 from tqdm.auto import tqdm
 
 from sfda_lightning.data.base import CACHE_GB, DomainDataModule, Entry, checked_classes
 from sfda_lightning.data.batch import UNLABELLED
 from sfda_lightning.data.cache import Decoder
-from sfda_lightning.data.collation import refuse_changes
 from sfda_lightning.data.contents import RELIST
-from sfda_lightning.data.decoding import UnreadableImageError, resized
-from sfda_lightning.data.depth import UnknownDepthError, common_bits
+from sfda_lightning.data.decoding import UnreadableImageError, resized, samples_in
+from sfda_lightning.data.depth import SURELY_16_BITS, UnknownDepthError, common_bits
 from sfda_lightning.data.items import image_and_label, rgb, seeded
-from sfda_lightning.data.samplers import visited
-from sfda_lightning.data.samples import Samples, read_samples
+from sfda_lightning.data.samples import read_samples
+from sfda_lightning.data.user_loader import visited
 from sfda_lightning.models.preprocessing import Preprocessing
 
+CONVERTING_LOADERS = (default_loader, pil_loader)
 REDRAWS = 200  # an item that gives the same pixels this often has no random transform
 
 
@@ -53,9 +54,7 @@ class DatasetDataModule(DomainDataModule):
         if loader is not None:
             batch_size = loader.batch_size if batch_size is None else batch_size
             num_workers = loader.num_workers if num_workers is None else num_workers
-            indices = visited(loader)
-            refuse_changes(loader, indices)
-            if len(indices) < len(dataset):
+            if len(indices := visited(loader)) < len(dataset):
                 dataset, self._sampled = Subset(dataset, indices), indices
         super().__init__(None, holdout, 64 if batch_size is None else batch_size, num_workers or 0, cache_gb, bits)
         self.dataset: Any = dataset
@@ -74,22 +73,23 @@ class DatasetDataModule(DomainDataModule):
     def list_images(self) -> list[Entry]:
         if not len(self.dataset):
             raise ValueError("The dataset is empty. Pass one that holds images.")
+        _refuse_clipping(self.dataset)
         try:
             return self._read_entries(self.bits)
-        except UnknownDepthError:  # the other images may settle it
-            items = ((f"Item {index}", _samples(self.dataset, index)) for index in range(len(self.dataset)))
-            return self._read_entries(common_bits(items))
+        except UnknownDepthError:  # one light image among the others would show that all 16 bits are in use
+            images = ((index, _item(self.dataset, index)[0]) for index in range(len(self.dataset)))
+            named = ((f"Item {index}", read_samples(it)) for index, it in images if isinstance(it, Image.Image))
+            return self._read_entries(common_bits(named))
 
     def _read_entries(self, bits: int | None) -> list[Entry]:
         self._found_bits = bits
         silent = not (self.trainer and self.trainer.progress_bar_callback and self.trainer.is_global_zero)
-        indices = tqdm(range(len(self.dataset)), "Reading", leave=False, disable=silent, delay=1)
-        return [self._entry(index) for index in indices]
-
-    def _entry(self, index: int) -> Entry:
-        image, label = _item(self.dataset, index, self._found_bits)
-        path, digest = str(self._sampled[index] if self._sampled else index), _digest(image)
-        return Entry(path, self._label(label, index), index, identity=digest, version=digest)
+        entries = []
+        for index in tqdm(range(len(self.dataset)), "Reading", leave=False, disable=silent, delay=1):
+            _, digest, label = _decoded(self.dataset, index, bits)
+            path = str(self._sampled[index] if self._sampled else index)
+            entries.append(Entry(path, self._label(label, index), index, identity=digest, version=digest))
+        return entries
 
     def _label(self, label: Any, index: int) -> str | int | None:
         if label is None or isinstance(label, str):
@@ -108,46 +108,54 @@ class DatasetDataModule(DomainDataModule):
         return self.label_names[number] if self.label_names else number
 
 
-def _own_classes(dataset: Any) -> list[str] | None:
-    if isinstance(dataset, Subset):
-        return _own_classes(dataset.dataset)
+def _parts(dataset: Any) -> list[Any]:
+    """The datasets inside any Subsets and ConcatDatasets."""
     if isinstance(dataset, ConcatDataset):
-        first, *others = map(_own_classes, dataset.datasets)
-        if any(other != first for other in others):
-            raise ValueError("The parts of the ConcatDataset number their classes differently. Give them one order.")
-        return first
-    return checked_classes(getattr(dataset, "classes", None))
+        return [part for inner in dataset.datasets for part in _parts(inner)]
+    return _parts(dataset.dataset) if isinstance(dataset, Subset) else [dataset]
+
+
+def _own_classes(dataset: Any) -> list[str] | None:
+    first, *others = (checked_classes(getattr(part, "classes", None)) for part in _parts(dataset))
+    if any(other != first for other in others):
+        raise ValueError("The parts of the ConcatDataset number their classes differently. Give them one order.")
+    return first
+
+
+def _refuse_clipping(dataset: Any) -> None:
+    """torchvision's loader makes a 16-bit grey image white, and a colour one with 12 bits in use black."""
+    folders = [it for it in _parts(dataset) if isinstance(it, DatasetFolder) and it.loader in CONVERTING_LOADERS]
+    for file in (file for folder in folders for file, _ in folder.samples):
+        if (deep := samples_in(file)) and (deep.colour.shape[2] == 1 or deep.colour.max() < SURELY_16_BITS):
+            raise ValueError(
+                f"{file} has 16 bits, which torchvision's loader does not convert properly. "
+                "Use ImageFolderDataModule, or give the dataset loader=PIL.Image.open."
+            )
 
 
 def _read(dataset: Any, bits: int | None, digests: Sequence[str], index: int, preprocessing: Preprocessing) -> Tensor:
     try:
-        image = _item(dataset, index, bits)[0]
+        image, digest, _ = _decoded(dataset, index, bits)
     except (IndexError, FileNotFoundError) as error:
         raise UnreadableImageError(f"Item {index} of the dataset: has gone ({error}) {RELIST}") from error
-    if (digest := _digest(image)) != digests[index]:
-        # A transform with a generator of its own gives other pixels each time, but of the same image.
-        redrawn = (_digest(_item(dataset, index, bits)[0]) for _ in range(REDRAWS))
-        if all(other == digest for other in redrawn):
-            raise UnreadableImageError(f"Item {index} of the dataset: has changed {RELIST}")
+    # A transform with a generator of its own gives other pixels each time, but of the same image.
+    if digest != digests[index] and all(_decoded(dataset, index, bits)[1] == digest for _ in range(REDRAWS)):
+        raise UnreadableImageError(f"Item {index} of the dataset: has changed {RELIST}")
     return resized(image, preprocessing)
 
 
-def _item(dataset: Any, index: int, bits: int | None) -> tuple[Image.Image, Any]:
+def _item(dataset: Any, index: int) -> tuple[Any, Any]:
     with seeded(index):
-        image, label = image_and_label(dataset[index])
+        return image_and_label(dataset[index])
+
+
+def _decoded(dataset: Any, index: int, bits: int | None) -> tuple[Image.Image, str, Any]:
+    """An item's image in RGB, a hash of its pixels, and its label."""
+    image, label = _item(dataset, index)
     try:
-        return rgb(image, bits), label
+        image = rgb(image, bits)
     except UnknownDepthError:
         raise
     except ValueError as error:
         raise ValueError(f"Item {index} of the dataset is not a usable image: {error}.") from error
-
-
-def _samples(dataset: Any, index: int) -> Samples | None:
-    with seeded(index):
-        image = image_and_label(dataset[index])[0]
-    return read_samples(image) if isinstance(image, Image.Image) else None
-
-
-def _digest(image: Image.Image) -> str:
-    return f"{image.size} {hashlib.sha256(image.tobytes()).hexdigest()}"
+    return image, f"{image.size} {hashlib.sha256(image.tobytes()).hexdigest()}", label

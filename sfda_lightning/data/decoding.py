@@ -12,8 +12,7 @@ from pillow_heif import register_heif_opener
 from torch import Tensor
 
 from sfda_lightning.data.depth import UnknownDepthError, checked_bits, common_bits, eight_bit
-from sfda_lightning.data.orientation import upright
-from sfda_lightning.data.profiles import in_srgb
+from sfda_lightning.data.display import in_srgb, upright
 from sfda_lightning.data.samples import DEEP_FORMATS, Samples, read_samples
 from sfda_lightning.models.preprocessing import Preprocessing
 
@@ -23,7 +22,7 @@ MAX_PIXELS = 80_000_000
 DRAFT_PIXELS = 1_000_000  # a larger JPEG is decoded at a reduced scale
 FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "HEIF", "AVIF", "JPEG2000", "PPM")
 SUFFIXES = frozenset(suffix for suffix, name in Image.registered_extensions().items() if name in (*FORMATS, "MPO"))
-# Pictures all the same, so they are named and not skipped. Pillow would open a raw file's thumbnail as a TIFF.
+# Images that are refused by name, not skipped. Pillow would open a raw file's thumbnail as a TIFF.
 REFUSED_SUFFIXES = frozenset({
     ".arw", ".cr2", ".cr3", ".dng", ".nef", ".orf", ".pef", ".raf", ".raw", ".rw2", ".srw",
     ".dcm", ".eps", ".exr", ".hdr", ".ico", ".jxl", ".pcx", ".psd", ".qoi", ".svg", ".tga",
@@ -35,9 +34,8 @@ class UnreadableImageError(ValueError):
 
     @classmethod
     def naming(cls, problems: Collection[str]) -> "UnreadableImageError":
-        return cls(
-            "\n  ".join([f"{len(problems)} image(s) cannot be read. Replace or remove them:", *sorted(problems)])
-        )
+        heading = f"{len(problems)} image(s) cannot be read. Replace or remove them:"
+        return cls("\n  ".join([heading, *sorted(problems)]))
 
 
 def read_image(path: str | Path, preprocessing: Preprocessing, bits: int | None = None) -> Tensor:
@@ -59,13 +57,13 @@ def read_image(path: str | Path, preprocessing: Preprocessing, bits: int | None 
 def shared_bits(files: Iterable[str]) -> int | None:
     """The `bits` that these files show between them. Raises if some need it, and none shows it."""
     try:
-        return common_bits((file, _samples_in(file)) for file in files)
+        return common_bits((file, samples_in(file)) for file in files)
     except UnknownDepthError as error:
         raise UnreadableImageError(str(error)) from None
 
 
-def _samples_in(file: str) -> Samples | None:
-    # Decoding reports a bad file later, along with all the others.
+def samples_in(file: str) -> Samples | None:
+    """None unless the file has 16 bits to a sample. Decoding reports a bad file later, along with all the others."""
     with suppress(Exception), Image.open(file, formats=DEEP_FORMATS) as image:
         return read_samples(image) if image.width * image.height <= MAX_PIXELS else None
     return None
@@ -114,13 +112,8 @@ def resized(image: Image.Image, preprocessing: Preprocessing) -> Tensor:
     side, box = preprocessing.resize, None
     if preprocessing.keep_aspect:
         # The pixels of "scale the shorter side, then crop the centre", without ever scaling the rest.
-        width, height = (side * length // min(image.size) for length in image.size)
-        left, top = round((width - side) / 2), round((height - side) / 2)
-        box = (
-            left * image.width / width,
-            top * image.height / height,
-            (left + side) * image.width / width,
-            (top + side) * image.height / height,
-        )
+        scaled = np.array(image.size) * side // min(image.size)
+        corner = np.round((scaled - side) / 2)
+        box = tuple((np.stack([corner, corner + side]) * image.size / scaled).flatten().tolist())
     image = image.resize((side, side), Image.Resampling[preprocessing.interpolation.upper()], box)
     return torch.from_numpy(np.array(image)).permute(2, 0, 1)

@@ -21,14 +21,14 @@ def checked_bits(bits: int | None) -> int | None:
 
 
 def common_bits(images: Iterable[tuple[str, Samples | None]]) -> int | None:
-    """16 if one of these named images needs them all, which makes the dim ones dark frames. Raises if in doubt."""
+    """16 if one of these named images uses all 16 bits, so that the others are just dark. Raises if in doubt."""
     peak, doubtful = 0, []
     for name, samples in images:
         if samples is None:
             continue
         if samples.colour.max() >= SURELY_16_BITS:
             return 16
-        if _own_bits(samples) is None:
+        if not (samples.bits or _evident_bits(samples)):
             peak = max(peak, int(samples.colour.max()))
             doubtful.append(name)
     if doubtful:
@@ -38,9 +38,9 @@ def common_bits(images: Iterable[tuple[str, Samples | None]]) -> int | None:
 
 
 def eight_bit(samples: Samples, mode: str, bits: int | None) -> Image.Image:
-    """An image of that Pillow `mode` in 8 bits. `bits` counts where the file does not say. Nothing is stretched."""
+    """An 8-bit image of that Pillow `mode`. The file's own depth wins over `bits`. Contrast is not stretched."""
     peak = int(samples.colour.max())
-    bits = samples.bits or bits or _own_bits(samples)
+    bits = samples.bits or bits or _evident_bits(samples)
     if bits is None:
         raise UnknownDepthError(_doubt(peak))
     if peak >= 2**bits:
@@ -56,9 +56,8 @@ def eight_bit(samples: Samples, mode: str, bits: int | None) -> Image.Image:
     return image
 
 
-def _own_bits(samples: Samples) -> int | None:
-    if samples.bits:
-        return samples.bits
+def _evident_bits(samples: Samples) -> int | None:
+    """16 if the values themselves show that all the bits are in use."""
     widened_from_8_bits = samples.exact and not (samples.colour % 257).any()
     return 16 if widened_from_8_bits or samples.colour.max() >= SURELY_16_BITS else None
 

@@ -1,8 +1,9 @@
 """A folder of images."""
 
 from pathlib import Path
+from typing import Any
 
-from sfda_lightning.data.base import CACHE_GB, DomainDataModule, Entry
+from sfda_lightning.data.base import DomainDataModule, Entry
 from sfda_lightning.data.files import folder_entries
 from sfda_lightning.data.names import match_names
 from sfda_lightning.data.splits import refuse_wrappers
@@ -16,18 +17,8 @@ class ImageFolderDataModule(DomainDataModule):
 
     label_advice = " If the folders are not classes, use ImageFolderDataModule(root, labels=False)."
 
-    def __init__(
-        self,
-        root: str | Path,
-        labels: bool = True,
-        classes: list[str] | None = None,
-        holdout: float = 0.0,
-        batch_size: int = 64,
-        num_workers: int = 0,
-        cache_gb: float = CACHE_GB,
-        bits: int | None = None,
-    ) -> None:
-        super().__init__(classes, holdout, batch_size, num_workers, cache_gb, bits)
+    def __init__(self, root: str | Path, labels: bool = True, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options)
         self.root, self.labels = Path(root).expanduser(), labels
 
     def list_images(self) -> list[Entry]:

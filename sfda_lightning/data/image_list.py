@@ -2,13 +2,14 @@
 
 import re
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
-from sfda_lightning.data.base import CACHE_GB, DomainDataModule, Entry
+from sfda_lightning.data.base import DomainDataModule, Entry
 from sfda_lightning.data.files import file_entries
 from sfda_lightning.data.list_file import Listed, read_list
 from sfda_lightning.data.names import examples, match_names
 from sfda_lightning.data.splits import split_named
+from sfda_lightning.options import check_choice
 
 _NUMBER = re.compile(r"\+?\d+(\.0*|(\.\d*)?[eE]\+\d\d)?")  # 12, 12.0, or 1.2e+01 as NumPy writes it
 
@@ -29,16 +30,11 @@ class ImageListDataModule(DomainDataModule):
         root: str | Path,
         list_file: str | Path,
         labels_from: Literal["auto", "folders", "column"] = "auto",
-        classes: list[str] | None = None,
-        holdout: float = 0.0,
-        batch_size: int = 64,
-        num_workers: int = 0,
-        cache_gb: float = CACHE_GB,
-        bits: int | None = None,
+        *args: Any,
+        **options: Any,
     ) -> None:
-        super().__init__(classes, holdout, batch_size, num_workers, cache_gb, bits)
-        if labels_from not in ("auto", "folders", "column"):
-            raise ValueError(f"labels_from must be 'auto', 'folders' or 'column', not {labels_from!r}.")
+        super().__init__(*args, **options)
+        check_choice("labels_from", labels_from, ("auto", "folders", "column"))
         self.root, self.list_file, self.labels_from = Path(root).expanduser(), Path(list_file).expanduser(), labels_from
         self._classes_select = True
 
@@ -69,7 +65,7 @@ class ImageListDataModule(DomainDataModule):
         if pairs and self.labels_from == "auto" and self._folders_are_classes(pairs):
             return [None if line.label is None else line.folder for line in lines]
 
-        self._classes_select = False  # they number the labels
+        self._classes_select = False  # `classes` names the numbers, and selects no images
         names = self.chosen_classes
         if names and max(numbers.values(), default=0) >= len(names):
             raise ValueError(

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from lightning.pytorch.utilities.seed import isolate_rng
 from PIL import Image
 from torch import Tensor
 
@@ -18,15 +19,10 @@ ROUNDING = 1e-3  # how far a resized float image may stray from 0..1
 @contextmanager
 def seeded(seed: int) -> Iterator[None]:
     """Seed Python's, NumPy's and torch's global generators, and put them back afterwards."""
-    states = random.getstate(), np.random.get_state(), torch.get_rng_state()
-    try:
+    with isolate_rng(include_cuda=False):
         for set_seed in (random.seed, np.random.seed, torch.default_generator.manual_seed):
             set_seed(seed)
         yield
-    finally:
-        random.setstate(states[0])
-        np.random.set_state(states[1])
-        torch.set_rng_state(states[2])
 
 
 def image_and_label(item: Any) -> tuple[Any, Any]:

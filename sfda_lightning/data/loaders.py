@@ -2,32 +2,26 @@
 
 from collections.abc import Iterator
 from itertools import count
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 from lightning import Trainer
 from torch.utils.data import DataLoader, DistributedSampler
 
 from sfda_lightning.data.batch import Batch
+from sfda_lightning.data.cache import LabelledImages
+from sfda_lightning.internals import batches_done
 
 SMALLEST_SHARE = 2  # BatchNorm cannot train on one image
-
-
-class Images(Protocol):
-    """A data set that reads a whole batch at a time."""
-
-    def __len__(self) -> int: ...
-
-    def __getitem__(self, indices: list[int], /) -> Batch: ...
 
 
 class TrainingLoader:
     """Full, shuffled batches. Batch n of a run depends on the module's seed and n alone, so a resumed run carries on.
 
-    The images that do not fill a last batch sit out that shuffle. A set smaller than a batch is one batch.
+    Each shuffle leaves out the images that do not fill a last batch. A set smaller than a batch is one batch.
     """
 
-    def __init__(self, images: Images, batch_size: int, num_workers: int, trainer: Trainer) -> None:
+    def __init__(self, images: LabelledImages, batch_size: int, num_workers: int, trainer: Trainer) -> None:
         processes = trainer.world_size
         if batch_size % processes:
             raise ValueError(
@@ -49,9 +43,9 @@ class TrainingLoader:
     def __iter__(self) -> Iterator[Batch]:
         # A generator, because Lightning calls iter() before it has restored the run's progress.
         if self._stream is None:
-            start = self.trainer.fit_loop.total_batch_idx + 1
+            start = batches_done(self.trainer)
             self._stream = iter(_loader(self.images, self._shares(start), self.num_workers, self.trainer))
-        for _ in range(len(self)):  # with no reference of its own, which would outlast `close`
+        for _ in range(len(self)):  # a local reference to the stream would keep its workers alive after `close`
             yield next(self._stream)
 
     def _shares(self, start: int) -> Iterator[list[int]]:
@@ -95,7 +89,7 @@ class _OrderedShares(DistributedSampler):
             yield [min(index, self.size - 1) for index in range(first, first + share)]
 
 
-def ordered_loader(images: Images, batch_size: int, num_workers: int, trainer: Trainer) -> DataLoader:
+def ordered_loader(images: LabelledImages, batch_size: int, num_workers: int, trainer: Trainer) -> DataLoader:
     """One sharded pass over `images`, for evaluation."""
     shares = _OrderedShares(len(images), batch_size, trainer.global_rank, trainer.world_size)
     return _loader(images, shares, num_workers, trainer)

@@ -3,7 +3,7 @@
 import filecmp
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import takewhile
 from pathlib import Path
 
@@ -22,11 +22,11 @@ _TWINS = (
 
 
 def refuse_namesakes(moves: Mapping[Parts, Mapping[str, Path]], folder: Path, list_file: Path) -> None:
-    """Raise if `folder` cannot stand for the leading folders that were dropped.
+    """Raise if the leading folders that were dropped from the paths, their "start", mean another folder than `folder`.
 
-    `moves` holds, for each such start, the rest of each path and the file that was found for it.
+    `moves` maps each start to the rest of each path, and that to the file that was found for it.
     """
-    # Once one start is this very folder, another is a neighbour of it.
+    # If one start has this folder's name, a start with another name is a different folder.
     is_named = any(_last_names(start)[-1:] == _last_names(folder.parts)[-1:] for start in moves)
     for start, files in moves.items():
         if os.access(exact := Path("/", *start), os.R_OK) and exact.samefile(folder):
@@ -50,7 +50,7 @@ def _last_names(parts: Parts) -> list[str]:
     return [canonical(part) for part in parts if part not in WRAPPERS]
 
 
-def _shared_end(first: list[str], second: list[str]) -> int:
+def _shared_end(first: Sequence[str], second: Sequence[str]) -> int:
     pairs = zip(reversed(first), reversed(second), strict=False)
     return len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
 
@@ -80,22 +80,18 @@ def _places(start: Parts, folder: Path, list_file: Path) -> Iterator[Path]:
     """Other folders of this machine that the start could mean."""
     anchors = [folder, list_file.absolute().parent, Path.cwd(), *folder.parents]
     places = [anchor / os.path.expanduser("/".join(start)) for anchor in anchors]  # noqa: PTH111 (it never raises)
-    shared = _shared_end(list(start), list(folder.parts))
+    shared = _shared_end(start, folder.parts)
     if shared < min(len(start), len(folder.parents)):
         places.append(folder.parents[shared].joinpath(*start[-shared - 1 :]))
     places = [place for place in dict.fromkeys(places) if os.access(place, os.R_OK | os.X_OK) and place.is_dir()]
-    # The first is the nearest. If that is the folder itself, the path has been found where it points.
+    # The places are in order of likelihood, so those after the folder itself do not matter.
     return takewhile(lambda place: not place.samefile(folder), places)
 
 
 def _other_file(place: Path, files: Mapping[str, Path]) -> str | None:
-    """A path that shows `place` to hold other images than `files`, and no copy of them."""
+    """A path that shows that `place` holds other images than `files`. None if it holds copies of them, or none."""
     if present := [rest for rest in files if (place / rest).is_file()]:
-        return next((rest for rest in present if not _same_bytes(place / rest, files[rest])), None)
+        return next((rest for rest in present if not filecmp.cmp(place / rest, files[rest], False)), None)
     first = next(iter(files))
     beside = (path.name.lower() for path in (place / first).parent.glob("*"))
     return first if any(name.endswith(IMAGE_SUFFIXES) for name in beside) else None
-
-
-def _same_bytes(one: Path, other: Path) -> bool:
-    return one.samefile(other) or filecmp.cmp(one, other, shallow=False)

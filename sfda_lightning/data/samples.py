@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import ExifTags, Image, TiffImagePlugin
 
-from sfda_lightning.data.orientation import upright
+from sfda_lightning.data.display import upright
 
 DEEP_FORMATS = ("PNG", "TIFF", "PPM", "JPEG2000")
 _COLOUR = re.compile(r"(RGB[AX]?|CMYK);16([BLN])")
 _PLAIN_BITS = {2**bits - 1: bits for bits in range(8, 16)}
 
-# Pillow opens 16-bit WhiteIsZero in the other byte order only, and inverts neither.
+# Pillow opens a 16-bit WhiteIsZero TIFF only if it is little-endian, and never inverts one.
 TiffImagePlugin.OPEN_INFO.setdefault((TiffImagePlugin.MM, 0, (1,), 1, (16,), ()), ("I;16B", "I;16B"))
 
 
@@ -27,7 +27,7 @@ class Samples(NamedTuple):
     alpha: np.ndarray | None
     bits: int | None  # how many of them are in use, if the file says
     white_is_zero: bool
-    exact: bool  # or else the low bytes are copies of the high ones
+    exact: bool  # False if the low bytes could not be read, and repeat the high ones
 
 
 def read_samples(image: Any) -> Samples | None:
@@ -90,14 +90,14 @@ def _values(image: Any, file: bytes) -> tuple[np.ndarray, bool]:
         return decoded(), True
     if not (unpacking := _unpacking(image)):
         return decoded() * 257, False
-    # An unpacker for the wrong byte order keeps the low byte.
+    # Pillow keeps the high byte, so decoding again in the other byte order gives the low one.
     tiles, order = unpacking
     high, low = (decoded([_in_order(tile, each) for tile in tiles]) for each in (order, "L" if order == "B" else "B"))
     return high << 8 | low, True
 
 
 def _unpacking(image: Any) -> tuple[list[Any], str] | None:
-    """Tiles whose raw modes lack only a byte order, and that order. None for a layout whose unpacker is fixed."""
+    """The tiles to decode, and the file's byte order. None if Pillow cannot be told the byte order of this layout."""
     first = image.tile[0]
     if image.format == "PPM":
         return ([first._replace(codec_name="raw", args=("RGB", 0, 1))], "B") if first.codec_name == "ppm" else None
@@ -119,7 +119,7 @@ def _declared_bits(image: Any, file: bytes, colour: np.ndarray) -> int | None:
     if image.format == "TIFF":
         if 12 in image.tag_v2.get(ExifTags.Base.BitsPerSample, ()):
             return 12
-        # Some programs note each image's own peak here, so only the top of a range of bits counts.
+        # Some programs write the image's own peak here, so only values such as 1,023 and 4,095 count.
         maximum = np.max(image.tag_v2.get(ExifTags.Base.MaxSampleValue, 0))
         return _PLAIN_BITS.get(maximum) if colour.max() <= maximum else None
     if not file:

@@ -54,10 +54,9 @@ def pack(archive: Path, runs: Mapping[Cell, Run]) -> None:
     files = {cell: file for cell, run in runs.items() if (file := archive.with_name(f"{run.key}.json")).exists()}
     for cell, file in files.items():
         lines[file.stem] = {"run": f"{cell} {runs[cell].precision}", "key": file.stem, "record": find(file)[0]}
+    text = "".join(sorted(json.dumps(line, ensure_ascii=False) + "\n" for line in lines.values()))
     with atomic(archive) as temporary:
-        temporary.write_text(
-            "".join(sorted(json.dumps(it, ensure_ascii=False) + "\n" for it in lines.values())), "utf-8"
-        )
+        temporary.write_text(text, "utf-8")
     for file in set(files.values()):
         file.unlink()
 
@@ -78,20 +77,15 @@ def file_hashes(side: str, images: DomainDataModule) -> dict[str, str]:
     classes = set(map(normalised, images.classes))
     listed = ((normalised(str(entry.label)), entry.identity, entry.test_only) for entry in images.list_images())
     held_out = [] if images.validates_on_training_images else images.files
-    return {
-        side: images.listing_fingerprint,
-        f"{side}_labels": digest(sorted(row for row in listed if row[0] in classes)),
-        f"{side}_content": digest(
-            [images.fingerprint, *(hashlib.sha256(it.read_bytes()).hexdigest() for it in held_out)]
-        ),
-    }
+    content = [images.fingerprint, *(hashlib.sha256(file.read_bytes()).hexdigest() for file in held_out)]
+    labels = sorted(row for row in listed if row[0] in classes)
+    return {side: images.listing_fingerprint, f"{side}_labels": digest(labels), f"{side}_content": digest(content)}
 
 
 def other_files(saved: dict[str, str], current: dict[str, str]) -> str | None:
     """The side, "source" or "target", whose hashes differ. A hash that only one of the two has is no difference."""
-    return next(
-        (name.partition("_")[0] for name in sorted(saved) if current.get(name, saved[name]) != saved[name]), None
-    )
+    differing = (name for name in sorted(saved.keys() & current.keys()) if saved[name] != current[name])
+    return next((name.partition("_")[0] for name in differing), None)
 
 
 def other_default(was: Any, now: Any) -> bool:

@@ -21,8 +21,7 @@ from sfda_lightning.experiments.records import Record, Results
 from sfda_lightning.experiments.tracking import Tracking
 from sfda_lightning.methods.checkpoints import plain
 from sfda_lightning.methods.module import ClassifierModule
-from sfda_lightning.recipes.methods import defaults, method_class, own_code
-from sfda_lightning.recipes.run import Cell, Run, Stage, digest
+from sfda_lightning.recipes.run import Cell, Run, Stage, defaults, digest, method_class, own_code
 from sfda_lightning.resuming import exit_on_sigterm, fit_or_resume, resumable_trainer
 
 POLL_SECONDS = 1.0
@@ -113,9 +112,8 @@ class Runner:
             return record
         unset = {name: value for name, value in defaults(run.target.method).items() if name not in run.target.options}
         now = plain(unset | _protocol(run.target))
-        if changed := {
-            name: was for name, was in record["arguments"].items() if records.other_default(was, now.get(name))
-        }:
+        recorded = record["arguments"].items()
+        if changed := {name: was for name, was in recorded if records.other_default(was, now.get(name))}:
             raise ValueError(f"{place} was made when the defaults were {changed}. {REMEDY}")
         return record
 
@@ -153,11 +151,10 @@ class Runner:
         module = self._module(run, run.source, Classifier.from_timm(classes=images.classes, **run.model))
         settings = asdict(run) | {"target": None}
         with self._logger(name, "source", settings) as logger:
-            self._fit(run, run.source, self._checkpoint(run.source_key, files), module, images, logger)
+            self._fit(run, run.source, files, module, images, logger)
         path = self._source_path(run)
-        records.write(
-            path.with_suffix(".json"), {"settings": settings, "files": files, "epochs": module.history.epochs}
-        )
+        note = {"settings": settings, "files": files, "epochs": module.history.epochs}
+        records.write(path.with_suffix(".json"), note)
         module.model.save(path)  # last, since it marks the work as done
 
     def _carry_out(self, run: Run, name: str, wait: bool) -> Record:
@@ -166,11 +163,11 @@ class Runner:
         files = (self._source_files(run) or self._at_hand(run, "source")) | target_files
         started = time.monotonic()
         with self._logger(name, run.target.method, asdict(run) | {"key": run.key}) as logger:
-            trainer = self._fit(run, run.target, self._checkpoint(run.key, files), module, images, logger)
+            trainer = self._fit(run, run.target, files, module, images, logger)
             [metrics] = trainer.test(module, images, verbose=False)
         return {
             "settings": asdict(run),
-            "arguments": plain(dict(module.hparams) | {"lr": module.lr, "decay_power": module.decay_power}),
+            "arguments": module.settings,
             "device": f"{trainer.world_size} x {trainer.strategy.root_device.type}",
             "files": files,
             "images": images.num_images,
@@ -181,9 +178,9 @@ class Runner:
             "epochs": module.history.epochs,
         }
 
-    def _fit(
-        self, run: Run, stage: Stage, checkpoint: Path, module: ClassifierModule, images: Any, logger: Any
-    ) -> L.Trainer:
+    def _fit(self, run: Run, stage: Stage, files: Any, module: ClassifierModule, images: Any, logger: Any) -> L.Trainer:
+        key = run.source_key if stage is run.source else run.key
+        checkpoint = self.out / "unfinished" / key / f"{digest([key, files])}.ckpt"  # other images start afresh
         trainer = resumable_trainer(
             checkpoint,
             max_epochs=stage.epochs,
@@ -240,9 +237,6 @@ class Runner:
 
     def _source_path(self, run: Run) -> Path:
         return self.out / "sources" / f"{run.source_key}.safetensors"
-
-    def _checkpoint(self, key: str, files: dict[str, str]) -> Path:
-        return self.out / "unfinished" / key / f"{digest([key, files])}.ckpt"  # other images start afresh
 
     @contextmanager
     def _working_on(self, key: str, wait: bool) -> Iterator[None]:

@@ -3,7 +3,7 @@
 import json
 import math
 import statistics
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -100,13 +100,10 @@ class Table:
 
     def latex(self) -> str:
         """It needs the graphicx package."""
-        fitted = (
-            r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%" + f"\n{latex_table(*self._text())}}}"
-        )
-        notes = [rf"\par{{\footnotesize {latex_text(note)}}}" for note in self.notes]
-        return "\n".join(
-            [r"\begin{table*}", rf"\caption{{{latex_text(self.title)}}}", fitted, *notes, "\\end{table*}\n"]
-        )
+        shrink = r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}"
+        parts = [rf"\caption{{{latex_text(self.title)}}}", f"{shrink}{{%\n{latex_table(*self._text())}}}"]
+        parts += [rf"\par{{\footnotesize {latex_text(note)}}}" for note in self.notes]
+        return "\n".join([r"\begin{table*}", *parts, "\\end{table*}\n"])
 
     def csv(self) -> str:
         return csv_text(self.values())
@@ -143,7 +140,7 @@ class Table:
     def _lines(self, row: str) -> Iterator[Line]:
         headline, *others = self.recipe.metrics
         figures = self._by_class(row) if self._per_class else self._by_task(row, headline)
-        oracle = summarise([self._by_seed(task, row, _best, headline) for task in self.tasks])
+        oracle = summarise([self._by_seed(task, row, ORACLE, headline) for task in self.tasks])
         yield Line(row, _metric_name(headline), MEASURED, figures | {ORACLE: oracle})
         for published in self.recipe.published:
             if published.row == row and (figures := self._published(published)):
@@ -153,14 +150,14 @@ class Table:
             yield Line(row, _metric_name(metric), MEASURED, {AVERAGE: by_task[AVERAGE]} if self._per_class else by_task)
 
     def _by_task(self, row: str, metric: str) -> dict[str, Figure]:
-        return _with_average({task: self._by_seed(task, row, _last, metric) for task in self.tasks})
+        return _with_average({task: self._by_seed(task, row, "metrics", metric) for task in self.tasks})
 
     def _by_class(self, row: str) -> dict[str, Figure]:
-        return _with_average({name: self._by_seed(self.tasks[0], row, _of_class, name) for name in self._parts})
+        return _with_average({name: self._by_seed(self.tasks[0], row, "per_class", name) for name in self._parts})
 
-    def _by_seed(self, task: str, row: str, read: Callable[[Record, str], float], name: str) -> BySeed:
+    def _by_seed(self, task: str, row: str, kind: str, name: str) -> BySeed:
         found = {seed: self.results.records.get(Cell(task, row, seed)) for seed in self.seeds}
-        values = {seed: 100 * read(record, name) for seed, record in found.items() if record}
+        values = {seed: 100 * _figure(record, kind, name) for seed, record in found.items() if record}
         return {seed: value for seed, value in values.items() if not math.isnan(value)}
 
     def _published(self, published: Published) -> dict[str, Figure]:
@@ -191,17 +188,12 @@ def _with_average(columns: dict[str, BySeed]) -> dict[str, Figure]:
     return {name: summarise([column]) for name, column in columns.items()} | {AVERAGE: summarise([*columns.values()])}
 
 
-def _last(record: Record, metric: str) -> float:
-    return record["metrics"].get(metric, math.nan)
-
-
-def _of_class(record: Record, name: str) -> float:
-    return record["per_class"].get(name, math.nan)
-
-
-def _best(record: Record, metric: str) -> float:
-    """The last step counts too: a run that stops within an epoch is not validated there."""
-    return max([_last(record, metric), *(epoch.get(f"val/{metric}", 0.0) for epoch in record["epochs"])])
+def _figure(record: Record, kind: str, name: str) -> float:
+    """One of the last step's "metrics" or "per_class" accuracies, or the ORACLE's best value of a metric."""
+    if kind != ORACLE:
+        return record[kind].get(name, math.nan)
+    # The last step counts too: a run that stops within an epoch is not validated there.
+    return max([_figure(record, "metrics", name), *(epoch.get(f"val/{name}", 0.0) for epoch in record["epochs"])])
 
 
 def _metric_name(metric: str) -> str:
@@ -209,7 +201,5 @@ def _metric_name(metric: str) -> str:
 
 
 def _listed(settings: dict[str, Any]) -> str:
-    return ", ".join(
-        f"{name} = {value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)}"
-        for name, value in settings.items()
-    )
+    shown = {name: it if isinstance(it, str) else json.dumps(it, ensure_ascii=False) for name, it in settings.items()}
+    return ", ".join(f"{name} = {text}" for name, text in shown.items())

@@ -7,13 +7,15 @@ import torch
 from torch import Tensor
 
 from sfda_lightning.callbacks import Census, EMATeacher, Guide, TargetPass
-from sfda_lightning.callbacks.census import Prior, stated_weights
 from sfda_lightning.data import Batch
 from sfda_lightning.distributed import gather
-from sfda_lightning.methods import trainers
+from sfda_lightning.fit import trainers
+from sfda_lightning.fit.state import Clock
 from sfda_lightning.methods.module import ClassifierModule
 from sfda_lightning.models import Classifier
 from sfda_lightning.outputs import Outputs, Step
+from sfda_lightning.target import GuideModel, uneven
+from sfda_lightning.target.shares import Prior, assumptions, stated_weights
 
 
 class Method(ClassifierModule):
@@ -36,7 +38,7 @@ class Method(ClassifierModule):
         model: Classifier | str | Path,
         *,
         prior: Prior = "estimate",
-        guide: Guide | str | None = None,
+        guide: Guide | GuideModel | str | None = None,
         train_head: bool = False,
         **options: Any,
     ) -> None:
@@ -46,7 +48,7 @@ class Method(ClassifierModule):
             self.model.absent = [self.model.classes[at] for at in (stated == 0).nonzero().flatten().tolist()]
         self.prior, self.target_pass, self.census = prior, TargetPass(), Census()
         if guide is not None:
-            self.guide = Guide(guide) if isinstance(guide, str) else guide
+            self.guide = guide if isinstance(guide, Guide) else Guide(guide)
 
     @property
     def guided(self) -> bool:
@@ -54,18 +56,26 @@ class Method(ClassifierModule):
 
     @property
     def spreads(self) -> bool:
-        """Whether a loss should spread predictions over the classes.
+        """Whether a loss should spread predictions over the classes."""
+        return uneven.spreads(self.census.uneven, self.guided, self.setting)
 
-        Not in the papers' partial sets. Nor against a guide's labels, which know uneven shares better.
-        """
-        return not self.guided if self.census.uneven else self.setting != "partial"
+    @property
+    def clock(self) -> Clock:
+        return Clock(self.global_step, self.steps_per_epoch, self.total_steps, self.assumptions)
 
     def setup(self, stage: str) -> None:
-        if stage == "fit" and self.guided and "labels" not in self.states:
-            raise ValueError(f"This {type(self).__name__} has no pseudo-labels for a guide to decide. Pass guide=None.")
         if stage == "fit":
+            if self.guided and "labels" not in self.states:
+                raise ValueError(f"{type(self).__name__} has no pseudo-labels for a guide to decide. Pass guide=None.")
             trainers.refuse_swa(self.trainer)
+            self.assumptions = assumptions(
+                self.model.classes, self.model.allowed, self.prior, self.setting, self.rejection
+            )
         super().setup(stage)
+
+    def _reset_states(self) -> None:
+        super()._reset_states()
+        self.census.start(self.assumptions, self.data.num_images)
 
     def loss(self, step: Step) -> dict[str, Tensor]:
         """The named terms whose sum is the loss of the global batch. This runs in fp32, and each term is logged."""

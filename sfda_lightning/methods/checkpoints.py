@@ -15,6 +15,7 @@ from sfda_lightning.callbacks import Guide
 from sfda_lightning.data import DomainDataModule
 from sfda_lightning.files import atomic
 from sfda_lightning.models.model_file import Description
+from sfda_lightning.target import GuideModel
 from sfda_lightning.views import Views
 
 KEY = "sfda_lightning"
@@ -27,8 +28,8 @@ def plain(arguments: dict[str, Any]) -> dict[str, Any]:
     def convert(value: Any) -> Any:
         if type(value) is Views:
             return asdict(value)
-        if isinstance(value, Guide):
-            return value.name if value.arguments == Guide(value.name).arguments else value.arguments
+        if isinstance(value, Guide | GuideModel):
+            return (value if isinstance(value, Guide) else Guide(value)).arguments
         if isinstance(value, set | frozenset):
             return sorted(value)
         if isinstance(value, np.generic | np.ndarray | torch.Tensor):
@@ -46,6 +47,8 @@ def plain(arguments: dict[str, Any]) -> dict[str, Any]:
 
 def revived(arguments: dict[str, Any]) -> dict[str, Any]:
     """The inverse of `plain`."""
+    if isinstance(guide := arguments.get("guide"), dict) and "classes" in guide:
+        raise ValueError(f"The checkpoint's guide is your own {guide['classes'][0]}. Pass it again, or guide=None.")
     kinds = {"views": Views, "guide": Guide}
     return {k: kinds[k](**value) if k in kinds and isinstance(value, dict) else value for k, value in arguments.items()}
 
@@ -63,6 +66,7 @@ def as_format_2(checkpoint: dict[str, Any], absent: list[str], data: DomainDataM
     """Our entry of a checkpoint of format 1, to resume on `data`. The callbacks' states are migrated in place."""
     if census := checkpoint.get("callbacks", {}).get(f"{KEY}/census"):
         census["source_statistics"] = census["uneven"]
+        checkpoint["callbacks"][f"{KEY}/statistics"] = {"fixed": census["uneven"], "refreshed_at": 0}
     saved = checkpoint[KEY]
     classifier = replace(Description.from_json(saved["classifier"]), absent=absent).to_json()
     images = data.fingerprint if saved["images"] == data.listing_fingerprint else saved["images"]

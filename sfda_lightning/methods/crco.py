@@ -90,11 +90,7 @@ class CRCo(Method):
         **options: Any,
     ) -> None:
         super().__init__(model, **options)
-        # Chosen for SGD. In an open set they would make the unknown images confident, and so pass for known.
-        if self.optimizer == "sgd" and self.setting != "open":
-            self.lr, self.decay_power = 0.03 if self.lr is None else self.lr, 0.0
-        if decay_power is not None:
-            self.decay_power = decay_power
+        self.decay_power = decay_power  # type: ignore[assignment]
         check_choice("baseline", baseline, ("im", "aad", None))
         check_choice("labels_from", labels_from, ("student", "teacher", "prediction"))
         check_choice("similarity", similarity, ("relationship", "features"))
@@ -123,6 +119,12 @@ class CRCo(Method):
             self.labels = Prototypes(refresh_every)
         if idco_weight and queue_size is not None:
             self.weak_queue, self.strong_queue = Queue("weak", queue_size), Queue("strong", queue_size)
+
+    def defaults(self) -> dict[str, Any]:
+        # The high rate was chosen for SGD. In an open set it would make the unknown images pass for known.
+        high_rate = self.optimizer == "sgd" and self.setting != "open"
+        rates = {"lr": 0.03, "decay_power": 0.0} if high_rate else {"decay_power": 0.75}
+        return super().defaults() | rates | {"confidence": 0.0 if self.guided else 0.95}
 
     @property
     def relationships(self) -> Tensor:
@@ -153,8 +155,7 @@ class CRCo(Method):
             labels = (probabilities * self.census.present).argmax(1)
         else:
             labels = self.labels.of((step.student if self.labels_from == "student" else step.teacher)["weak"])
-        confidence = (0.0 if self.guided else 0.95) if self.confidence is None else self.confidence
-        selected = (probabilities.amax(1) >= confidence) & self.census.known[step.indices]
+        selected = (probabilities.amax(1) >= (self.confidence or 0)) & self.census.known[step.indices]
         losses = []
         for view in self.caco_views:
             strong = step.student[view]

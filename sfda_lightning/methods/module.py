@@ -1,34 +1,32 @@
 """What training a source model and adapting one have in common."""
 
 import copy
-import sys
+import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Literal, Self, get_args
+from typing import Any, Self, get_args
 
 import numpy as np
 import torch
-from lightning import LightningModule, Trainer
-from lightning.pytorch.utilities import AttributeDict
-from lightning.pytorch.utilities.parsing import collect_init_args
 from torch import Tensor, nn
 
+from sfda_lightning import internals
 from sfda_lightning.callbacks import Evaluation, FiniteGuard, History, MemoryReuse, State
-from sfda_lightning.callbacks.roles import cast
 from sfda_lightning.data import Batch, DomainDataModule
 from sfda_lightning.distributed import gather, make_equal
+from sfda_lightning.fit import trainers
+from sfda_lightning.fit.roles import cast
 from sfda_lightning.functional.metrics import OpenSet, Rejection
-from sfda_lightning.methods import checkpoints, optimisers, trainers
+from sfda_lightning.methods import checkpoints, optimisers
 from sfda_lightning.models import Classifier
 from sfda_lightning.options import check_choice
 from sfda_lightning.outputs import Outputs
+from sfda_lightning.target.description import Setting
 from sfda_lightning.views import Views
 
-Setting = Literal["closed", "partial", "open"]
 
-
-class ClassifierModule(LightningModule):
+class ClassifierModule(internals.HookedModule):
     """Trains and evaluates a copy of a classifier, which is `model`. Every method takes these arguments.
 
     Args:
@@ -73,11 +71,9 @@ class ClassifierModule(LightningModule):
             trainers.refuse_compiled_shells(model)
         if not isinstance(model, Classifier | str | Path):
             raise TypeError(f"Expected a Classifier, not a {type(model).__name__}. See `Classifier.wrap`.")
-        self.save_hyperparameters(ignore="model")
-        self._hparams = AttributeDict(checkpoints.plain(dict(self.hparams)))
-        self._hparams_initial = copy.deepcopy(self._hparams)
+        self.save_hyperparameters(ignore="model", logger=False)  # loggers get `settings`
         # Only the outermost call can be repeated: a subclass may fix some arguments of its base.
-        self._arguments = sorted(collect_init_args(sys._getframe(), [], classes=(ClassifierModule,))[-1])
+        self._arguments = self.keep_arguments(inspect.currentframe(), checkpoints.plain)
 
         self.model = (copy.deepcopy(model) if isinstance(model, Classifier) else Classifier.load(model)).eval()
         self.lr, self.backbone_factor, self.weight_decay = lr, backbone_factor, weight_decay
@@ -87,6 +83,7 @@ class ClassifierModule(LightningModule):
         self.evaluation, self.guard, self.history = Evaluation(), FiniteGuard(), History()
         self.memory = MemoryReuse()
         self.states: dict[str, State] = {}
+        self._resolved: set[str] = set()
         self._identity = object()
         self._fitted_images: str | None = None
 
@@ -95,14 +92,30 @@ class ClassifierModule(LightningModule):
         """The rule that rejects unknown images, or False where there are none."""
         return self.setting == "open" and self.rejection
 
+    def defaults(self) -> dict[str, Any]:
+        """What each attribute that was left at None stands for. It is asked once the Trainer's callbacks are known."""
+        return optimisers.DEFAULTS[self.optimizer] if isinstance(self.optimizer, str) else {}
+
+    def _resolve(self, name: str, default: Any) -> None:
+        self._resolved.add(name)
+        if getattr(self, name) is None:
+            setattr(self, name, default)
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The arguments as the run uses them, which is what loggers, the report and records show."""
+        settings = {
+            **self.hparams,
+            **{name: getattr(self, name) for name in (*self._resolved, "views", "setting", "seed")},
+        }
+        for state in self.states.values():
+            settings |= state.settings()
+        return checkpoints.plain(settings)
+
     # The run
 
-    @LightningModule.trainer.setter  # type: ignore[attr-defined]
-    def trainer(self, trainer: Trainer | None) -> None:
-        # No hook comes before Lightning turns a missing limit into 1,000 epochs.
-        self._trainer = trainer
-        if trainer is not None and trainer.state.fn == "fit":
-            trainers.begin_fit(trainer, self._identity, self.default_epochs)
+    def on_fit_called(self) -> None:
+        trainers.begin_fit(self.trainer, self._identity, self.default_epochs)
 
     @property
     def data(self) -> DomainDataModule:
@@ -119,17 +132,23 @@ class ClassifierModule(LightningModule):
         return -(-int(self.trainer.num_training_batches) // self.trainer.accumulate_grad_batches)
 
     @property
+    def total_steps(self) -> int:
+        return max(1, int(self.trainer.estimated_stepping_batches))
+
+    @property
     def progress(self) -> float:
         """t/T: the share of the run's optimiser steps that are done."""
         return self.global_step / self.total_steps
 
     def configure_callbacks(self) -> list[State]:
-        self.states = {state.role: state for state in cast(self, self._trainer)}
+        self.states = cast(self, self.attached_trainer)
         return list(self.states.values())
 
     def setup(self, stage: str) -> None:
         trainers.refuse_unsupported(self.trainer, self.model)
         self.data  # noqa: B018 (refuses any other source of batches)
+        for name, value in self.defaults().items():
+            self._resolve(name, value)
         if stage != "fit":
             return
         self.seed = self.trainer.strategy.broadcast(self.seed)
@@ -138,14 +157,14 @@ class ClassifierModule(LightningModule):
         self.train()
         images = self.data.fingerprint
         if self.global_step and images != self._fitted_images:
-            trainers.start_over(self.trainer)
+            internals.start_over(self.trainer)
         self._fitted_images = images
         if self.global_step == 0:
             self._reset_states()
 
     def _reset_states(self) -> None:
         for state in self.states.values():
-            state.reset(self)  # type: ignore[arg-type]
+            state.reset(self)
 
     def on_train_end(self) -> None:
         make_equal(self.model.buffers(), self.trainer)
@@ -154,11 +173,12 @@ class ClassifierModule(LightningModule):
         self.eval()
 
     def configure_optimizers(self) -> Any:
-        self.total_steps = max(1, int(self.trainer.estimated_stepping_batches))
         # A fused step that the loss scaler skips leaves SGD's momentum uninitialised, and Lightning won't clip for one.
         fused = self.trainer.precision != "16-mixed" and not self.trainer.gradient_clip_val
         settings = (self.optimizer, self.lr, self.weight_decay, self.backbone_factor, fused)
         optimizer = optimisers.build_optimizer(self, self.model.encoder, *settings)
+        for name in ("lr", "weight_decay"):  # a function's own
+            self._resolve(name, optimizer.defaults.get(name))
         schedule = torch.optim.lr_scheduler.LambdaLR(
             optimizer, lambda _: optimisers.decay(self.progress, self.decay_power, self.decay_rate)
         )
@@ -241,7 +261,7 @@ class ClassifierModule(LightningModule):
             "classifier": self.model.describe(),
             "arguments": self._arguments,
             "images": self._fitted_images,
-            "roles": sorted(it.role for it in vars(self).values() if isinstance(it, State) and not it.stateless),
+            "roles": sorted(it.role for it in vars(self).values() if isinstance(it, State) and not it.optional),
             "seed": self.seed,
         }
 
@@ -251,7 +271,7 @@ class ClassifierModule(LightningModule):
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         saved = checkpoints.entry(checkpoint)
-        if self._trainer is not None and self.trainer.state.fn == "fit":
+        if self.attached_trainer is not None and self.trainer.state.fn == "fit":
             if saved["format_version"] == 1:
                 saved = checkpoints.as_format_2(checkpoint, self.model.absent, self.data)
             checkpoints.refuse_other_run(saved, self._run_description())
@@ -267,7 +287,9 @@ class ClassifierModule(LightningModule):
         checkpoint = torch.load(checkpoint_path, map_location, weights_only=True)
         saved = checkpoints.entry(checkpoint)
         stored = checkpoint["hyper_parameters"]
-        arguments = checkpoints.revived({name: stored[name] for name in saved["arguments"] if name in stored})
+        arguments = checkpoints.revived(
+            {name: stored[name] for name in saved["arguments"] if name in stored.keys() - options}
+        )
         if "model" not in options:
             options["model"] = Classifier.from_description(saved["classifier"], module)
         loaded = cls(**arguments | options)

@@ -10,9 +10,14 @@ from torch.optim import Optimizer
 
 OptimizerChoice = Literal["sgd", "adam", "relative"] | Callable[[Iterable], Optimizer]
 NAMED: dict[Any, Callable[..., Optimizer]] = {
-    "sgd": partial(torch.optim.SGD, lr=1e-2, momentum=0.9, nesterov=True, weight_decay=1e-3),
-    "adam": partial(torch.optim.Adam, lr=1e-2),
-    "relative": partial(torch.optim.Adam, lr=3e-2),
+    "sgd": partial(torch.optim.SGD, momentum=0.9, nesterov=True),
+    "adam": torch.optim.Adam,
+    "relative": torch.optim.Adam,
+}
+DEFAULTS = {
+    "sgd": {"lr": 1e-2, "weight_decay": 1e-3},
+    "adam": {"lr": 1e-2, "weight_decay": 0.0},
+    "relative": {"lr": 3e-2, "weight_decay": 0.0},
 }
 SMALLEST_SCALE = 1e-2  # so that a tensor of zeros still moves
 
@@ -41,7 +46,7 @@ def build_optimizer(
     taken = set(slow)
     rest = [parameter for parameter in module.parameters() if parameter.requires_grad and parameter not in taken]
     given = {name: value for name, value in {"lr": lr, "weight_decay": weight_decay}.items() if value is not None}
-    factory = partial(NAMED[choice], fused=fused or None) if isinstance(choice, str) else choice
+    factory = partial(NAMED[choice], **DEFAULTS[choice], fused=fused or None) if isinstance(choice, str) else choice
     groups = [(slow, backbone_factor), (rest, 1.0)]
     if choice == "relative":
         groups = [([weight], factor * _scale(weight)) for weights, factor in groups for weight in weights]

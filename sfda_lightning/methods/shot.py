@@ -46,11 +46,13 @@ class SHOT(Method):
         if label_weight != 0:
             self.labels = CentroidLabels(refresh_every)
 
+    def defaults(self) -> dict[str, Any]:
+        return super().defaults() | {"label_weight": 1.0 if self.guided else 0.3}
+
     def loss(self, step: Step) -> dict[str, Tensor]:
         weak = step.student["weak"]
         terms = information_maximisation(self, weak)
-        if self.label_weight != 0 and self.current_epoch >= self.warmup_epochs:
-            weight = self.label_weight or (1.0 if self.guided else 0.3)
+        if self.label_weight and self.current_epoch >= self.warmup_epochs:
             labels, usable = self.labels.of(weak), self.labels.usable[step.indices]
-            terms["pseudo_label"] = weight * masked_cross_entropy(weak.logits, labels, usable)
+            terms["pseudo_label"] = self.label_weight * masked_cross_entropy(weak.logits, labels, usable)
         return terms

@@ -33,15 +33,15 @@ class Architecture:
             network = headless.private_copy(module)
             if self.library != CUSTOM or self.options.get(MERGED):  # older files hold their adapters unmerged
                 network = adapters.merged(network)
-            encoder, head = headless.split(network, self.head)
-            return encoder, nn.Identity(), head
-        if self.library == CUSTOM:
+        elif self.library == CUSTOM:
             raise ValueError(
                 f"This model wraps a {self.name} that no library can build from a description. "
                 "Build one as you did before, with any weights, and pass it: Classifier.load(path, module=network)."
             )
-        encoder, head = headless.split(libraries.create(self.library, self.name, self.options), self.head)
-        if head.out_features != classes:  # the user replaced it
+        else:
+            network = libraries.create(self.library, self.name, self.options)
+        encoder, head = headless.split(network, self.head)
+        if module is None and head.out_features != classes:  # the user replaced it
             head = nn.Linear(head.in_features, classes)
         return encoder, nn.Identity(), head
 

@@ -160,12 +160,9 @@ class Classifier(nn.Module):
     @classmethod
     def from_shot(cls, folder: str | os.PathLike[str], classes: Sequence[str], image_size: int = 224) -> Self:
         """The ResNet in a folder with SHOT's `source_F.pt`, `source_B.pt` and `source_C.pt`, in eval mode."""
-        weights, classes = shot_files.read(folder), class_names(classes)
+        weights = shot_files.read(folder)
         count, width = weights["head.weight_v"].shape
-        if count != len(classes):
-            raise ValueError(
-                f"The model gives {count} logits, but classes has {len(classes)} names. Give one for each."
-            )
+        classes = class_names(classes, count)
         with torch.random.fork_rng(devices=[]):
             model = cls.from_timm(shot_files.resnet_name(weights), classes, image_size, False, bottleneck=width)
         shot_files.refuse_unused(folder, weights.keys() - model.state_dict().keys())
@@ -227,4 +224,4 @@ class Classifier(nn.Module):
 
         It takes what this model takes or, with `photos`, 8-bit B x H x W x 3 images of any size, to resize and crop.
         """
-        onnx_export.export(self, path, self.classes, self.preprocessing, photos)
+        onnx_export.export(self, path, photos)

@@ -70,13 +70,10 @@ def _from_timm(config: dict[str, Any], network: nn.Module | None, given: Setting
     if config.get("fixed_input_size"):  # `img_size=` changes the network and not its config
         shape = getattr(getattr(network, "patch_embed", None), "img_size", None) or shape
     share, mode = config.get("crop_pct") or 0.875, config.get("crop_mode") or "center"
-    if mode == "border" or share > 1:
-        if "resize" not in given:
-            raise ValueError("This model's config pads images, which is not supported. Pass resize= to crop instead.")
-    elif shape[0] == shape[1]:
-        settings["resize"] = math.floor(shape[0] / share)
+    if (pads := mode == "border" or share > 1) and "resize" not in given:
+        raise ValueError("This model's config pads images, which is not supported. Pass resize= to crop instead.")
     if shape[0] == shape[1]:
-        settings["image_size"] = shape[0]
+        settings |= {"image_size": shape[0]} | ({} if pads else {"resize": math.floor(shape[0] / share)})
     return settings | {"keep_aspect": mode != "squash"}
 
 
@@ -157,9 +154,39 @@ def classes_of(network: nn.Module, given: Sequence[str] | None, count: int) -> l
             raise ValueError(f"The model does not name its classes. Pass classes=, {count} names in the logits' order.")
         uses = Counter(own)  # ImageNet has two kinds of crane
         return class_names([f"{name} ({index})" if uses[name] > 1 else name for index, name in enumerate(own)])
-    classes = class_names(given)
-    if len(classes) != count:
-        raise ValueError(f"The model gives {count} logits, but classes has {len(classes)} names. Give one for each.")
+    classes = class_names(given, count)
     if classes != own and sorted(classes) == sorted(own):
         raise ValueError("classes has the names in the model's id2label, in another order. Leave classes out.")
     return classes
+
+
+def size_is_inherited(network: Any, classes: int, size: int) -> bool:
+    """Whether the config's image size is that of a pretraining, from before the network had `classes` logits."""
+    if config := getattr(network, "pretrained_cfg", None):
+        if size != config["input_size"][-1]:  # the user built it with `img_size=`
+            return False
+        return config.get("num_classes") != classes or _has_pretraining_size(config, classes)
+    from transformers import AutoConfig
+
+    try:  # the network's own config is no evidence: `from_pretrained(num_labels=)` rewrites it
+        stored = AutoConfig.from_pretrained(network.name_or_path, trust_remote_code=False)
+    except (OSError, ValueError):
+        return True
+    if stored.num_labels != classes or label_names(stored) not in ([], label_names(network.config)):
+        return True
+    if stored.model_type == "timm_wrapper":
+        return _has_pretraining_size(stored.pretrained_cfg | {"architecture": stored.architecture}, classes)
+    # A bare backbone's config counts two labels.
+    return bool(stored.architectures) and type(network).__name__ not in stored.architectures
+
+
+def _has_pretraining_size(config: dict[str, Any], classes: int) -> bool:
+    """timm saves a fine-tuned model with its new number of classes and, unless told another, with the old size."""
+    from timm.models import get_arch_pretrained_cfgs
+
+    name = config.get("architecture", "")
+    published = get_arch_pretrained_cfgs(name)
+    tagged = published.get(f"{name}.{config.get('tag')}")
+    origins = [tagged] if tagged else published.values()
+    heads = {origin.num_classes for origin in origins if origin.input_size == tuple(config["input_size"])}
+    return bool(heads) and classes not in heads

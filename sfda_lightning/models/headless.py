@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torchvision.models import GoogLeNet, Inception3
 
+from sfda_lightning.internals import compiled_inside
 from sfda_lightning.models.layers import WeightNormLinear
 
 AUXILIARY_HEADS = {GoogLeNet: ("aux1", "aux2"), Inception3: ("AuxLogits",)}
@@ -54,7 +55,7 @@ def private_copy(module: nn.Module) -> nn.Module:
         )
     if isinstance(module, nn.DataParallel | DistributedDataParallel):
         return private_copy(module.module)
-    if isinstance(compiled := getattr(module, "_orig_mod", None), nn.Module):
+    if (compiled := compiled_inside(module)) is not None:
         return private_copy(compiled)
     # deepcopy refuses computed tensors, such as the weight that the old `weight_norm` leaves on a layer.
     attributes = [value for layer in module.modules() for value in vars(layer).values()]

@@ -30,11 +30,9 @@ class Description:
     absent: list[str] = field(default_factory=list)
 
     def to_json(self) -> str:
-        fields = asdict(self)
-        if self.absent:  # a reader of version 1 would predict these classes, so it has to refuse the file
-            return json.dumps({"format_version": 2, **fields})
-        del fields["absent"]
-        return json.dumps({"format_version": 1, **fields})
+        # A reader of version 1 would predict the absent classes, so only a model that has some needs version 2.
+        fields = {name: value for name, value in asdict(self).items() if name != "absent" or value}
+        return json.dumps({"format_version": 2 if self.absent else 1, **fields})
 
     @classmethod
     def from_json(cls, text: str) -> "Description":
@@ -56,8 +54,8 @@ class Description:
             raise ValueError(f"The model's description is damaged ({error!r}). Save the model again.") from error
 
 
-def class_names(classes: Iterable[str]) -> list[str]:
-    """The names as a plain list, checked: at least two, none empty, none twice."""
+def class_names(classes: Iterable[str], logits: int | None = None) -> list[str]:
+    """The names as a plain list, checked: at least two, none empty, none twice, and one for each of the `logits`."""
     if isinstance(classes, str | Mapping | set | frozenset) or not isinstance(classes, Iterable):
         raise TypeError(f"classes must be a list of names in the order of the logits, not {classes!r}.")
     names = list(classes)
@@ -67,6 +65,8 @@ def class_names(classes: Iterable[str]) -> list[str]:
         raise ValueError(f"Class names must differ, since labels are matched by name. Rename the repeated {repeated}.")
     if len(names) < 2:
         raise ValueError(f"A classifier needs at least two classes, but got {names}.")
+    if logits not in (None, len(names)):
+        raise ValueError(f"The model gives {logits} logits, but classes has {len(names)} names. Give one for each.")
     return [str(name) for name in names]
 
 

@@ -6,7 +6,6 @@ import os
 from typing import Any
 
 import torch
-from torch import nn
 
 from sfda_lightning.files import atomic
 from sfda_lightning.models.preprocessing import Preprocessing
@@ -15,9 +14,8 @@ OPSET = 20
 RESIZE_MODES = {"bilinear": "linear", "bicubic": "cubic"}
 
 
-def export(
-    model: nn.Module, path: str | os.PathLike[str], classes: list[str], preprocessing: Preprocessing, photos: bool
-) -> None:
+def export(model: Any, path: str | os.PathLike[str], photos: bool) -> None:
+    preprocessing = model.preprocessing
     try:
         import onnx
         import onnxscript  # noqa: F401  torch's exporter needs it
@@ -41,8 +39,9 @@ def export(
         del node.metadata_props[:]  # stack traces, with this computer's paths
     if photos:
         front = onnx.parser.parse_graph(_resize_and_crop(preprocessing))
-        _prepend(proto.graph, onnx.compose.add_prefix_graph(front, "photo/", rename_inputs=False, rename_outputs=False))
-    onnx.helper.set_model_props(proto, {"classes": json.dumps(classes)})
+        front = onnx.compose.add_prefix_graph(front, "photo/", rename_inputs=False)
+        proto.graph.CopyFrom(onnx.compose.merge_graphs(front, proto.graph, [(front.output[0].name, "crops")]))
+    onnx.helper.set_model_props(proto, {"classes": json.dumps(model.classes)})
     with atomic(path) as temporary:
         onnx.save(proto, temporary, format="protobuf")
 
@@ -86,11 +85,3 @@ def _resize(source: str, target: str, axis: int, length: str, mode: str) -> str:
         > ({source}, "", "", {length})
         {target}_clipped = Clip ({target}_exact, black, white)
         {target} = Round ({target}_clipped)"""
-
-
-def _prepend(graph: Any, front: Any) -> None:
-    nodes = [*front.node, *graph.node]
-    del graph.node[:]
-    graph.node.extend(nodes)
-    graph.initializer.extend(front.initializer)
-    graph.input[0].CopyFrom(front.input[0])

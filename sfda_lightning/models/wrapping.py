@@ -1,14 +1,13 @@
 """Finding out, by running it, how a network trained elsewhere comes apart and whether a library can rebuild it."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from sfda_lightning.models import adapters, configs, headless, layers, libraries, provenance
+from sfda_lightning.models import adapters, configs, headless, layers, libraries
 from sfda_lightning.models.architecture import CUSTOM, MERGED, Architecture
 from sfda_lightning.models.model_file import Description
 from sfda_lightning.models.preprocessing import Preprocessing
@@ -26,8 +25,9 @@ def take_apart(
         probe = _probe(preprocessing)
         logits, head_name = _trace(network, probe)
         classes = configs.classes_of(network, classes, logits.shape[1])
-        if processor is None and weights is None and settings["image_size"] is None:
-            _refuse_guessed_size(network, len(classes), preprocessing.image_size)
+        size_is_from_config = processor is None and weights is None and settings["image_size"] is None
+        if size_is_from_config and configs.size_is_inherited(network, len(classes), preprocessing.image_size):
+            _refuse_guessed_size(network, preprocessing.image_size)
         if had_adapters := adapters.has_adapters(module):
             _refuse_changed_by_merging(module, probe, logits)
         candidates = list(libraries.candidates(network, network.get_submodule(head_name), preprocessing.image_size))
@@ -77,8 +77,15 @@ def _trace(network: nn.Module, probe: Tensor) -> tuple[Tensor, str]:
     )
 
 
-def _refuse_guessed_size(network: nn.Module, classes: int, size: int) -> None:
-    if provenance.size_is_inherited(network, classes, size) and _takes_other_sizes(network, size):
+@torch.no_grad()
+def _refuse_guessed_size(network: nn.Module, size: int) -> None:
+    """Raise if the network takes another size too. Its config does not tell: DINOv2's names a size and takes any."""
+    for other in (size // 2, size * 2):  # half may be too small, or no multiple of a patch
+        trial = headless.private_copy(network)  # Swin keeps the windows that it shrinks for a small image
+        try:
+            trial(torch.zeros(1, 3, other, other))
+        except Exception:
+            continue
         raise ValueError(
             f"{type(network).__name__} has a new head, and nothing records the image size that it was fine-tuned at. "
             f"Pass that as image_size=. Its pretraining used image_size={size}."
@@ -86,21 +93,10 @@ def _refuse_guessed_size(network: nn.Module, classes: int, size: int) -> None:
 
 
 @torch.no_grad()
-def _takes_other_sizes(network: nn.Module, size: int) -> bool:
-    """Configs do not tell: DINOv2's names a size and takes any."""
-    for other in (size // 2, size * 2):  # half may be too small, or no multiple of a patch
-        trial = headless.private_copy(network)  # Swin keeps the windows that it shrinks for a small image
-        with suppress(Exception):
-            trial(torch.zeros(1, 3, other, other))
-            return True
-    return False
-
-
-@torch.no_grad()
 def _refuse_changed_by_merging(module: nn.Module, probe: Tensor, logits: Tensor) -> None:
     if not _close(logits, headless.main_output(headless.private_copy(module)(probe.clone()))):
         raise ValueError(
-            f"Merging this network's peft adapters changes its logits, as when one is off. {adapters.ADVICE}"
+            f"Merging the network's peft adapters changes its logits, as when one is off. {adapters.ADVICE}"
         )
 
 

@@ -9,13 +9,13 @@ from typing import Any, NamedTuple, Self, get_args
 
 from sfda_lightning import data
 from sfda_lightning.data.benchmarks.base import BenchmarkDataModule
+from sfda_lightning.fit.trainers import PRECISIONS
 from sfda_lightning.hardware import fast_precision
-from sfda_lightning.methods.module import Setting as ClassSetting
-from sfda_lightning.methods.trainers import PRECISIONS
 from sfda_lightning.options import check_choice
 from sfda_lightning.recipes import layers
 from sfda_lightning.recipes.layers import Layer, Setting, merge, values
 from sfda_lightning.recipes.run import Cell, Run, Stage
+from sfda_lightning.target.description import Setting as ClassSetting
 
 BENCHMARKS = {name: it for name, it in vars(data).items() if BenchmarkDataModule in getattr(it, "__bases__", ())}
 METRICS = ("accuracy", "mean_class_accuracy", "os", "os_star", "unknown", "hos")

@@ -1,8 +1,7 @@
 """What a report is made of. The HTML page and W&B show the same blocks."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, ClassVar, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 Kind = Literal["text", "count", "share", "number"]
 
@@ -43,9 +42,7 @@ class Card(NamedTuple):
     jpeg: bytes
 
 
-@dataclass(frozen=True)
-class Table:
-    shape: ClassVar = "table"
+class Table(NamedTuple):
     key: str
     title: str
     columns: Sequence[Column]
@@ -57,16 +54,13 @@ class Table:
         return max((row[at] for row in self.rows for at in drawn), default=0) or 1
 
 
-@dataclass(frozen=True)
-class Gallery:
-    shape: ClassVar = "gallery"
+class Gallery(NamedTuple):
     key: str
     title: str
     cards: Sequence[Card]
 
 
-@dataclass(frozen=True)
-class Chart:
+class Chart(NamedTuple):
     """A picture without words, so that no name depends on a font or a parser."""
 
     key: str
@@ -74,20 +68,16 @@ class Chart:
     png: bytes
 
 
-@dataclass(frozen=True)
-class Charts:
+class Charts(NamedTuple):
     """Charts side by side. `legend` has pairs of a colour and its meaning."""
 
-    shape: ClassVar = "charts"
     charts: Sequence[Chart]
     legend: Sequence[tuple[str, str]] = ()
 
 
-@dataclass(frozen=True)
-class Matrix:
+class Matrix(NamedTuple):
     """A chart whose rows and columns are classes. `names` has each row's number and name, if they are few."""
 
-    shape: ClassVar = "matrix"
     chart: Chart
     names: Sequence[tuple[int, str]]
 
@@ -95,8 +85,7 @@ class Matrix:
 Block = Table | Gallery | Charts | Matrix
 
 
-@dataclass(frozen=True)
-class Section:
+class Section(NamedTuple):
     title: str
     text: str
     blocks: Sequence[Block]

@@ -12,9 +12,10 @@ from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 
 from sfda_lightning.callbacks import LabelFreeScores, Reader
-from sfda_lightning.methods import Method
+from sfda_lightning.fit.state import Clock
 from sfda_lightning.outputs import Outputs
 from sfda_lightning.reporting.report import Report
+from sfda_lightning.target import Target
 
 
 class WriteReport(Reader):
@@ -24,7 +25,6 @@ class WriteReport(Reader):
     """
 
     role = "report"
-    order = 100  # after the scores have seen the source model, and the guard the last weights
     indices: Tensor
     features: Tensor
     logits: Tensor
@@ -41,16 +41,18 @@ class WriteReport(Reader):
             raise ValueError("WriteReport has nowhere to write. Give it a path, or give the Trainer a WandbLogger.")
         if self.path is not None and self.path.is_dir():
             raise IsADirectoryError(f"{self.path} is a folder. Give WriteReport the name of an HTML file.")
+        # The scores keep the source model's outputs already, so a checkpoint need not hold them twice.
+        self._scores = next((it for it in method.states.values() if isinstance(it, LabelFreeScores)), None)
         self._reported = False
 
-    def is_due(self, method: Method) -> bool:
-        return self.refreshed_at is None and _scores(method) is None
+    def is_due(self, clock: Clock) -> bool:
+        return self.refreshed_at is None and self._scores is None
 
-    def refresh(self, target: Outputs, method: Method) -> None:
-        self.indices, self.features, self.logits = target
+    def refresh(self, target: Target, method: Any = None) -> None:
+        self.indices, self.features, self.logits = target.indices, target.features, target.logits
 
     def on_train_end(self, trainer: Trainer, method: Any) -> None:
-        self._reported, keeper = True, _scores(method) or self
+        self._reported, keeper = True, self._scores or self
         if keeper.refreshed_at is None:
             rank_zero_warn("No report was written, because no training step ran with WriteReport.")
             return
@@ -83,12 +85,6 @@ def _only_warning(action: str) -> Iterator[None]:
         yield
     except Exception as error:
         rank_zero_warn(f"The fit is complete, but its report could not be {action}: {error!r}")
-
-
-def _scores(method: Method) -> LabelFreeScores | None:
-    """It keeps the source model's outputs already, so a checkpoint need not hold them twice."""
-    scores = method.states.get("scores")
-    return scores if isinstance(scores, LabelFreeScores) else None
 
 
 def _wandb_loggers(trainer: Trainer) -> list[WandbLogger]:

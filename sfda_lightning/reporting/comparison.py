@@ -7,9 +7,9 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from sfda_lightning.callbacks.evaluation import UNKNOWN
-from sfda_lightning.data.base import LabelledImages
 from sfda_lightning.data.batch import UNLABELLED
+from sfda_lightning.data.cache import LabelledImages
+from sfda_lightning.fit.evaluation import UNKNOWN
 from sfda_lightning.functional.metrics import OpenSet, decide
 from sfda_lightning.outputs import Outputs
 from sfda_lightning.reporting.blocks import Card, readable

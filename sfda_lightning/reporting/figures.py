@@ -42,15 +42,11 @@ def feature_map(features: Tensor, colours: Sequence[str]) -> bytes:
     unit = F.normalize(features.float(), dim=1).numpy()
     # A collapsed model gives every image the same feature, which t-SNE's start would divide by.
     unit = unit + np.random.default_rng(0).normal(0, 1e-6, unit.shape)
-    tsne = TSNE(
-        perplexity=min(30, len(unit) / 3), max_iter=500, init="pca" if unit.shape[1] > 1 else "random", random_state=0
-    )
-    points = tsne.fit_transform(unit)
+    start = "pca" if unit.shape[1] > 1 else "random"
+    x, y = TSNE(perplexity=min(30, len(unit) / 3), max_iter=500, init=start, random_state=0).fit_transform(unit).T
     figure = Figure(figsize=(4.4, 4), facecolor="white")
     axes = figure.add_axes((0, 0, 1, 1))
-    axes.scatter(
-        points[:, 0], points[:, 1], c=colours, s=np.clip(12_000 / len(points), 9, 60), alpha=0.85, linewidths=0
-    )
+    axes.scatter(x, y, c=colours, s=np.clip(12_000 / len(x), 9, 60), alpha=0.85, linewidths=0)
     axes.set_axis_off()
     return _png(figure)
 

@@ -1,17 +1,14 @@
 """The parts of the report that show the run: its curves, and the state of its method."""
 
-from typing import TYPE_CHECKING
 
 import torch
 
 from sfda_lightning.callbacks import EnergyThreshold, LabelFreeScores
+from sfda_lightning.methods import CRCo, Method
 from sfda_lightning.reporting import figures
 from sfda_lightning.reporting.blocks import Chart, Charts, Column, Matrix, Section, Table
 from sfda_lightning.reporting.comparison import highest
 from sfda_lightning.reporting.sections import NAMED, PAIRS
-
-if TYPE_CHECKING:
-    from sfda_lightning.methods import Method
 
 RELATED = 1000  # the most classes in the matrix of their relationships
 CURVES = {  # these come first
@@ -28,7 +25,7 @@ CURVES = {  # these come first
 }
 
 
-def curves(method: "Method") -> Section | None:
+def curves(method: Method) -> Section | None:
     if not (epochs := method.history.epochs):
         return None
     rows, scores = epochs, method.states.get("scores")
@@ -46,7 +43,7 @@ def curves(method: "Method") -> Section | None:
     return Section("Curves", text, [Charts(charts)])
 
 
-def assumed_shares(method: "Method", names: list[str]) -> Section | None:
+def assumed_shares(method: Method, names: list[str]) -> Section | None:
     prior = getattr(method.census, "prior", None)
     if prior is None or torch.allclose(prior, prior.mean()):
         return None
@@ -58,7 +55,7 @@ def assumed_shares(method: "Method", names: list[str]) -> Section | None:
     return Section("Class shares", text, [Table("assumed_shares", "Assumed shares, largest first", columns, rows)])
 
 
-def energies(method: "Method", names: list[str]) -> Section | None:
+def energies(method: Method, names: list[str]) -> Section | None:
     state = method.states.get("threshold")
     if not isinstance(state, EnergyThreshold) or state.refreshed_at is None:
         return None
@@ -80,8 +77,8 @@ def energies(method: "Method", names: list[str]) -> Section | None:
     return Section("Energies", text, [Charts(charts, legend), table])
 
 
-def relationships(method: "Method", names: list[str], counts: torch.Tensor) -> Section | None:
-    if not hasattr(method, "relationships_among"):
+def relationships(method: Method, names: list[str], counts: torch.Tensor) -> Section | None:
+    if not isinstance(method, CRCo):
         return None
     shown = highest(counts[: len(names)], RELATED).sort().values
     among = f" These are the {RELATED:,} most predicted classes, numbered afresh." if len(names) > RELATED else ""

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from sfda_lightning.callbacks.evaluation import UNKNOWN
+from sfda_lightning.fit.evaluation import UNKNOWN
 from sfda_lightning.functional.metrics import OpenSet, decide
 from sfda_lightning.spreadsheets import from_cell, write_csv
 

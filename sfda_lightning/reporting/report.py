@@ -55,10 +55,8 @@ class Report:
         self.model, self.image_count, self.labelled_count = method.model, len(both), int(both.labelled.sum())
         self.notes = [readable(note) for note in notes]
         self.config = {
-            **method.hparams,
+            **method.settings,
             "method": type(method).__name__,
-            "setting": method.setting,
-            "seed": method.seed,
             "model": json.loads(method.model.describe()) | {"classes": both.classes},
         }
         self.summary = sections.summary(both)

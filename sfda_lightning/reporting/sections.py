@@ -45,11 +45,8 @@ def accuracy(both: Comparison) -> Section | None:
     before, after = both.before.predictions[both.labelled], both.after.predictions[both.labelled]
     sizes = torch.bincount(labels, minlength=count)
     old, new = (class_accuracies(predictions, labels, count) for predictions in (before, after))
-    rows = [
-        (at, both.names[at], int(sizes[at]), float(old[at]), float(new[at]))
-        for at in highest(-new).tolist()
-        if sizes[at]
-    ]
+    present = [at for at in highest(-new).tolist() if sizes[at]]
+    rows = [(at, both.names[at], int(sizes[at]), float(old[at]), float(new[at])) for at in present]
     columns = [Column("#", "count"), Column("Class"), Column("Images", "count"), *_before_and_after("share")]
     blocks: list[Block] = [Table("class_accuracy", "Accuracy of each class, lowest first", columns, rows)]
     if (wrong := after != labels).any():

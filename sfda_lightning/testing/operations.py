@@ -7,8 +7,8 @@ import torch
 from lightning import Callback, Trainer
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+
+from sfda_lightning.internals import TorchDispatchMode, tree_leaves
 
 READS = {Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.cpu}  # on the CPU these reach no operator
 INDEXING = {"index", "index_put", "index_put_"}

@@ -87,7 +87,7 @@ def evaluation(method: Method, **options: Any) -> dict[str, Any]:
 class StarveSecondRank(State):
     """Takes away the labels of every image that the second rank is about to train on."""
 
-    role, order = "starve", 100
+    role = "starve"
 
     def on_train_batch_start(self, trainer: Trainer, method: Any, batch: Batch, batch_idx: int) -> None:
         starved = gather(batch.indices, trainer).chunk(2)[1]

@@ -136,7 +136,8 @@ class MethodSuite:
         method = self.make(lr=0.02, views=Views(flip=True))
         self.fitted(method, max_epochs=1, callbacks=[ModelCheckpoint(tmp_path, "run")])
         assert torch.load(tmp_path / "run.ckpt", weights_only=True)["global_step"] == STEPS
-        loaded = type(method).load_from_checkpoint(tmp_path / "run.ckpt")
+        again = {"guide": method.guide} if method.guided else {}  # it may be code, which no checkpoint holds
+        loaded = type(method).load_from_checkpoint(tmp_path / "run.ckpt", **again)
         assert (loaded.hparams, loaded.lr, loaded.views) == (method.hparams, 0.02, Views(flip=True))
         assert differing(loaded.state_dict(), method.state_dict()) == []
         with pytest.raises(ValueError, match="different set of images"):

@@ -88,7 +88,7 @@ def differing(first: dict[str, Tensor], second: dict[str, Tensor]) -> list[str]:
 class AfterStep(State):
     """Calls `action(method)` after each batch, once the method's own callbacks have acted."""
 
-    role, order = "after_step", 100
+    role = "after_step"
 
     def __init__(self, action: Callable[[Any], object]) -> None:
         self.action = action

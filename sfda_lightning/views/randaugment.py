@@ -12,8 +12,8 @@ from sfda_lightning.views.transfer import apply_drawn, send
 
 MAX_MAGNITUDE = 30
 
-# An operation takes images and a level: the magnitude over MAX_MAGNITUDE, negated half of the time if it is signed.
-Operation = Callable[[Tensor, float], Tensor]
+# An operation takes `images` and a `level`: the magnitude over MAX_MAGNITUDE, negated half of the time if it is signed.
+Operation = Callable[..., Tensor]
 
 
 def moves_pixels(warp: Operation) -> Operation:
@@ -75,11 +75,11 @@ SIGNED: dict[str, Operation] = {
     "Sharpness": sharpness,
 }
 UNSIGNED: dict[str, Operation] = {
-    "Identity": lambda images, _: images,
+    "Identity": lambda images, level: images,
     "Posterize": lambda images, level: tv.posterize(images, 8 - round(4 * level)),
     "Solarize": lambda images, level: tv.solarize(images, 255 * (1 - level)),
-    "AutoContrast": lambda images, _: autocontrast(images),
-    "Equalize": lambda images, _: tv.equalize(images),
+    "AutoContrast": lambda images, level: autocontrast(images),
+    "Equalize": lambda images, level: tv.equalize(images),
 }
 OPERATIONS = SIGNED | UNSIGNED
 
@@ -87,14 +87,10 @@ OPERATIONS = SIGNED | UNSIGNED
 def rand_augment(images: Tensor, operations: int, magnitude: int) -> Tensor:
     """Apply `operations` random operations to each image."""
     level = magnitude / MAX_MAGNITUDE
-    changes = [partial(_at_level, operation, level) for operation in OPERATIONS.values()]
-    changes += [partial(_at_level, operation, -level) for operation in SIGNED.values()]
+    changes = [partial(operation, level=level) for operation in OPERATIONS.values()]
+    changes += [partial(operation, level=-level) for operation in SIGNED.values()]
     for _ in range(operations):
         drawn = torch.randint(len(OPERATIONS), (len(images),))
         negated = (torch.rand(len(images)) < 0.5) & (drawn < len(SIGNED))
         images = apply_drawn(changes, drawn + negated * len(OPERATIONS), images)
     return images
-
-
-def _at_level(operation: Operation, level: float, images: Tensor) -> Tensor:
-    return operation(images, level)

@@ -53,9 +53,7 @@ class Views:
         """A random crop, and the flip."""
         _check_batch(images, size)
         crops = random_crop(images, size)
-        if self.flip:
-            crops = random_flip(crops)
-        return _to_float(crops)
+        return _to_float(random_flip(crops) if self.flip else crops)
 
     def strong(self, images: Tensor, size: int) -> Tensor:
         """A random resized crop and the flip, then RandAugment and the cutout."""

@@ -8,8 +8,3 @@ from tests.methods import tiny
 def method():
     """A method in a closed set, after one step, for callbacks to refresh against."""
     return tiny.fit(tiny.build(SHOT))
-
-
-@pytest.fixture(scope="module")
-def partial():
-    return tiny.fit(tiny.build(SHOT, setting="partial"))

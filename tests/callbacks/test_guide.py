@@ -12,7 +12,7 @@ from sfda_lightning.functional.clustering import class_centroids, nearest_centro
 from sfda_lightning.models import Preprocessing
 from sfda_lightning.testing.toys import quiet_trainer, toy_data, toy_model
 from tests.methods import tiny
-from tests.toy_guide import ToyGuide
+from tests.toy_guide import MeanColour, toy_guide
 
 
 def fit(guide, data, kind=SHOT, resume=None, **options):
@@ -33,11 +33,11 @@ def test_a_timm_encoder_embeds_at_its_own_size_and_normalisation(tmp_path, write
 
 
 def test_images_are_embedded_once_over_epochs_fits_and_resumes(tmp_path):
-    guide, fresh = ToyGuide(), ToyGuide()
+    guide, fresh = toy_guide(), toy_guide()
     fit(guide, toy_data(), callbacks=[ModelCheckpoint(tmp_path, "run")])
     fit(guide, toy_data(), EBPR)
     fit(fresh, toy_data(), resume=tmp_path / "run.ckpt", max_epochs=3)
-    assert (guide.shown, fresh.shown) == ([(8, 3, 8, 8)] * 3 + [(1, 3, 8, 8)], [])
+    assert (guide.model.shown, fresh.model.shown) == ([(8, 3, 8, 8)] * 3 + [(1, 3, 8, 8)], [])
     assert fresh.features.equal(guide.features)
 
 
@@ -45,14 +45,14 @@ def test_the_cache_serves_a_part_of_the_files_and_is_never_stale(tmp_path, write
     photos = write_photos(tmp_path / "photos", labelled=True)
 
     def embed(cache=tmp_path / "cache", **options):
-        return fit(ToyGuide(cache=cache), ImageFolderDataModule(photos, **options), max_epochs=1).guide
+        return fit(toy_guide(cache=cache), ImageFolderDataModule(photos, **options), max_epochs=1).guide
 
-    assert embed().shown
+    assert embed().model.shown
     part = embed(classes=["red", "blue"])
-    assert not part.shown
+    assert not part.model.shown
     torch.testing.assert_close(part.features, embed(None, classes=["red", "blue"]).features)
     write_photos(photos, 1, labelled=True, seed=1)
-    assert embed().shown
+    assert embed().model.shown
 
 
 @pytest.mark.parametrize(
@@ -66,22 +66,37 @@ def test_the_cache_serves_a_part_of_the_files_and_is_never_stale(tmp_path, write
 )
 def test_a_damaged_cache_is_made_again(tmp_path, write_photos, damage):
     data = ImageFolderDataModule(write_photos(tmp_path / "photos"))
-    first, second, third = (ToyGuide(cache=tmp_path / "cache") for _ in range(3))
+    first, second, third = (toy_guide(cache=tmp_path / "cache") for _ in range(3))
     fit(first, data, max_epochs=1)
     damage(*(tmp_path / "cache").iterdir())
     fit(second, data, max_epochs=1)
     fit(third, data, max_epochs=1)
-    assert second.shown and not third.shown and third.features.equal(first.features)
+    assert second.model.shown and not third.model.shown and third.features.equal(first.features)
+
+
+class Brightness(MeanColour):
+    def embed(self, images):
+        return super().embed(images).mean(1, keepdim=True)
+
+
+def test_a_guide_of_your_own_is_never_taken_for_another(tmp_path):
+    fit(toy_guide(cache=tmp_path / "cache"), toy_data(), max_epochs=1)
+    own = Guide(Brightness(), cache=tmp_path / "cache")
+    fit(own, toy_data(), callbacks=[ModelCheckpoint(tmp_path, "run")])
+    assert own.model.shown
+    with pytest.raises(ValueError, match="your own Brightness"):
+        SHOT.load_from_checkpoint(tmp_path / "run.ckpt")
+    assert type(SHOT.load_from_checkpoint(tmp_path / "run.ckpt", guide=Brightness()).guide.model) is Brightness
 
 
 def test_a_cache_that_cannot_be_written_does_not_cost_the_run(tmp_path):
     (tmp_path / "file").touch()
-    assert fit(ToyGuide(cache=tmp_path / "file"), toy_data(), max_epochs=1).global_step
+    assert fit(toy_guide(cache=tmp_path / "file"), toy_data(), max_epochs=1).global_step
 
 
 @pytest.mark.parametrize("kind", [SHOT, CRCo])
 def test_labels_are_five_rounds_of_centroids_in_the_guides_features(kind):
-    method = tiny.build(kind, guide=ToyGuide())
+    method = tiny.build(kind, guide=toy_guide())
     (step,) = tiny.record(method, 1)
     features = method.guide.features
     labels = nearest_centroid(features, class_centroids(features, step.target.probabilities.float(), rounds=5))
@@ -93,12 +108,13 @@ def test_labels_are_five_rounds_of_centroids_in_the_guides_features(kind):
 
 
 def test_ebpr_clusters_the_guides_features_and_lets_whole_clusters_vote():
-    guided, alone = tiny.fit(tiny.build(EBPR, guide=ToyGuide())), tiny.build(EBPR, clusters_per_class=1, vote="cluster")
+    guided, alone = (
+        tiny.fit(tiny.build(EBPR, guide=toy_guide())),
+        tiny.build(EBPR, clusters_per_class=1, vote="cluster"),
+    )
     (step,) = tiny.record(alone, 1)
     assert not guided.labels.labels.equal(alone.labels.labels)
-    assert guided.labels.labels.equal(
-        alone.labels.label(tiny.outputs(guided.guide.features, step.target.logits), alone)
-    )
+    assert guided.labels.labels.equal(alone.labels.label(tiny.target(guided.guide.features, step.target.logits)))
 
 
 def test_missing_weights_say_how_to_go_on(tmp_path, monkeypatch):
@@ -109,4 +125,4 @@ def test_missing_weights_say_how_to_go_on(tmp_path, monkeypatch):
 
 def test_a_method_without_labels_refuses_a_guide():
     with pytest.raises(ValueError, match="guide=None"):
-        fit(ToyGuide(), toy_data(), AaD)
+        fit(toy_guide(), toy_data(), AaD)

@@ -8,37 +8,37 @@ from tests.methods import tiny
 seeds = pytest.mark.parametrize("seed", range(3))
 
 
-def refreshed(labels, method, features, logits):
-    labels.refresh(tiny.outputs(features, logits), method)
+def refreshed(labels, features, logits):
+    labels.refresh(tiny.target(features, logits))
     return labels.labels.tolist()
 
 
-def test_plain_labels_are_the_predictions(method):
+def test_plain_labels_are_the_predictions():
     features, logits = naive.blobs(tiny.IMAGES, tiny.CLASSES)
-    assert refreshed(PseudoLabels(), method, features, logits) == naive.predictions(logits)
+    assert refreshed(PseudoLabels(), features, logits) == naive.predictions(logits)
 
 
 @seeds
-def test_shots_labels_append_a_one_and_crcos_do_not(method, seed):
+def test_shots_labels_append_a_one_and_crcos_do_not(seed):
     features, logits = naive.blobs(tiny.IMAGES, tiny.CLASSES, seed)
     features, p = features * naive.randn(tiny.IMAGES, 1).exp() / 4, naive.softmax(logits)
     prototypes = naive.centroids(features, p)
     appended, plain = naive.centroid_labels(features, p), [naive.nearest(feature, prototypes) for feature in features]
     assert appended != plain
-    assert refreshed(CentroidLabels(), method, features, logits) == appended
-    assert refreshed(Prototypes(), method, features, logits) == plain
+    assert refreshed(CentroidLabels(), features, logits) == appended
+    assert refreshed(Prototypes(), features, logits) == plain
 
 
 @seeds
 @pytest.mark.parametrize("rule", ["product", "cluster", "plurality"])
-def test_transport_labels(method, seed, rule):
+def test_transport_labels(seed, rule):
     features, logits = naive.blobs(tiny.IMAGES, tiny.CLASSES, seed)
     expected = naive.transport_labels(features, naive.softmax(logits), rule=rule)
     assert expected != naive.predictions(logits)
-    assert refreshed(TransportLabels(vote=rule), method, features, logits) == expected
+    assert refreshed(TransportLabels(vote=rule), features, logits) == expected
 
 
-def test_a_head_fitted_on_a_sample_labels_every_image(method, monkeypatch):
+def test_a_head_fitted_on_a_sample_labels_every_image(monkeypatch):
     import ot
 
     solve, shapes = ot.unbalanced.sinkhorn_unbalanced, set()
@@ -52,15 +52,16 @@ def test_a_head_fitted_on_a_sample_labels_every_image(method, monkeypatch):
     features = torch.eye(tiny.CLASSES)[truth] + 0.05 * naive.randn(tiny.IMAGES, tiny.CLASSES)
     logits = 2 * features
     logits[5] = torch.tensor([1, 1.1, 0, 0])
-    assert refreshed(TransportLabels(sample_size=32), method, features, logits) == truth.tolist()
+    assert refreshed(TransportLabels(sample_size=32), features, logits) == truth.tolist()
     assert shapes == {(32, 4 * tiny.CLASSES)}
 
 
 @pytest.mark.parametrize("kind", [PseudoLabels, CentroidLabels, Prototypes, TransportLabels])
-def test_a_partial_set_gives_no_image_to_a_rarely_predicted_class(partial, kind):
+def test_a_partial_set_gives_no_image_to_a_rarely_predicted_class(kind):
     truth = torch.tensor([0] * 19 + [1] * 10 + [3] * 19)
     features = torch.eye(tiny.CLASSES)[truth] + 0.05 * naive.randn(tiny.IMAGES, tiny.CLASSES)
-    partial.census.refresh(tiny.outputs(features, 5 * features), partial)
-    labels = refreshed(kind(), partial, features, 5 * features)
+    target, labeller = tiny.target(features, 5 * features, setting="partial"), kind()
+    labeller.refresh(tiny.census_of(target).fill(target))
+    labels = labeller.labels.tolist()
     assert set(labels) == {0, 3}
     assert labels[:19] + labels[29:] == [0] * 19 + [3] * 19

@@ -33,7 +33,7 @@ def test_a_fit_reuses_freed_memory():
 @pytest.mark.parametrize("fails", [False, True])
 def test_the_allocator_is_put_back_however_the_fit_ends(monkeypatch, enabled, expected, fails):
     calls = []
-    monkeypatch.setattr("sfda_lightning.callbacks.memory.keep_freed_memory", calls.append)
+    monkeypatch.setattr("sfda_lightning.fit.memory.keep_freed_memory", calls.append)
     callbacks = [MemoryReuse(enabled), AfterStep(lambda _: 1 / (not fails))]
     with suppress(ZeroDivisionError):
         quiet_trainer(max_steps=1, callbacks=callbacks).fit(SHOT(toy_model()), toy_data())

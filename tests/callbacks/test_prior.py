@@ -1,17 +1,23 @@
+from dataclasses import replace
+
 import pytest
 import torch
 import torch.nn.functional as F
+from lightning.pytorch.callbacks import LearningRateMonitor, ModelCheckpoint
+from lightning.pytorch.loggers import CSVLogger
 
 from sfda_lightning import SHOT
+from sfda_lightning.callbacks import CentroidLabels
 from sfda_lightning.functional.losses import dispersion, diversity
 from sfda_lightning.functional.priors import doubt, evident_shares, unevenness
+from sfda_lightning.testing.toys import quiet_trainer
 from tests.methods import tiny
-from tests.toy_guide import ToyGuide
+from tests.toy_guide import toy_guide
 
 
 @pytest.fixture(autouse=True)
 def mild_shift(monkeypatch):
-    monkeypatch.setattr("sfda_lightning.callbacks.TargetPass.with_batch_statistics", lambda *_: None)
+    monkeypatch.setattr("sfda_lightning.fit.target_pass._renormalised", lambda *_: None)
 
 
 def blobs(sizes, mistakes, seed=0):
@@ -24,11 +30,8 @@ def blobs(sizes, mistakes, seed=0):
     return tiny.outputs(features, 3 * F.one_hot(named, 4))
 
 
-def census_of(target, **options):
-    method = tiny.fit(tiny.build(SHOT, **{"prior": "estimate"} | options))
-    method.census.reset(method)
-    method.census.refresh(target, method)
-    return method.census
+def census_of(outputs, prior="estimate", **beliefs):
+    return tiny.census_of(tiny.target(outputs.features, outputs.logits, prior, **beliefs))
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -56,6 +59,15 @@ def test_no_doubt_explains_a_gross_imbalance_or_evens_a_tiny_set(sizes):
     assert census_of(blobs(sizes, 0.5)).uneven
 
 
+def test_a_severe_shift_leaves_the_shares_as_assumed_and_frees_batchnorm():
+    target = blobs([150, 0, 50, 0], 0.0)
+    mild, severe = (census_of(target, renormalised=scale * target.logits) for scale in (1, 2))
+    assert (mild.prior.tolist(), mild.source_statistics) == ([0.75, 0, 0.25, 0], True)
+    assert (severe.prior.tolist(), severe.uneven, severe.source_statistics) == ([0.25] * 4, False, False)
+    stated = census_of(target, {"a": 3, "c": 1}, renormalised=2 * target.logits)
+    assert (stated.prior.tolist(), stated.uneven, stated.source_statistics) == ([0.75, 0, 0.25, 0], True, False)
+
+
 def test_stated_classes_and_shares():
     target = blobs([150, 0, 50, 0], 0.0)
     assert census_of(target, prior={"A": 1, "d": 3}).prior.tolist() == [0.25, 0, 0, 0.75]
@@ -81,39 +93,34 @@ def test_spreading_losses_are_least_at_the_prior(loss):
 def test_an_uneven_target_trains_only_on_labels_that_the_prediction_shares():
     method = tiny.build(SHOT, prior={"a": 2, "c": 1, "d": 1})
     (step,) = tiny.record(method, 1)
-    predictions = step.target.predictions
-    assert method.labels.usable.equal(method.labels.labels == predictions)
+    assert method.labels.usable.equal(method.labels.labels == step.target.predictions)
     assert 1 not in method.labels.labels and not method.labels.usable.all()
 
 
-@pytest.mark.parametrize(("prior", "expected"), [("estimate", [0, 0, 0, 1, 1]), (["a", "c"], [0] * 5)])
-def test_a_guide_leaves_a_close_vote_to_the_model_unless_the_user_ruled_the_class_out(prior, expected):
-    method = tiny.fit(tiny.build(SHOT, guide=ToyGuide(), prior=prior))
-    target = tiny.outputs(torch.zeros(10, 2), 9 * F.one_hot(torch.tensor([0, 0, 0, 1, 1] + [2] * 5), 4))
-    method.guide.features = torch.eye(2).repeat_interleave(5, 0)
-    vars(method.census).update(uneven=True, prior=torch.tensor([0.5, 0, 0.5, 0]), known=torch.ones(10, dtype=bool))
-    method.labels.reset(method)
-    method.labels.refresh(target, method)
-    assert method.labels.labels.tolist() == expected + [2] * 5
-
-    # A later close vote goes to the earlier label, and not to the prediction that training has drifted to.
-    method.labels.refreshed_at = 0
-    method.labels.refresh(target._replace(logits=target.logits[[4, 3, 2, 1, 0, 5, 6, 7, 8, 9]]), method)
-    assert method.labels.labels.tolist() == expected + [2] * 5
+def test_a_guide_leaves_a_close_vote_to_the_earlier_label():
+    logits, labels = 9 * F.one_hot(torch.tensor([0, 0, 0, 1, 1] + [2] * 5), 4), CentroidLabels()
+    target = replace(tiny.target(logits, logits), uneven=True, prior=torch.tensor([0.5, 0, 0.5, 0]))
+    labels.refresh(replace(target, embeddings=torch.eye(2).repeat_interleave(5, 0)))
+    assert labels.labels.tolist() == [0, 0, 0, 1, 1] + [2] * 5
 
 
-@pytest.mark.parametrize(("guide", "terms"), [(None, {"diversity"}), (ToyGuide(), set())])
+@pytest.mark.parametrize(("guide", "terms"), [(None, {"diversity"}), (toy_guide(), set())])
 def test_on_an_uneven_target_a_guides_labels_replace_the_diversity(guide, terms):
     (step,) = tiny.record(tiny.build(SHOT, prior={"a": 2, "c": 1}, guide=guide), 1)
     assert step.terms.keys() == {"entropy", "pseudo_label"} | terms
 
 
 @pytest.mark.parametrize(("optimizer", "share"), [("sgd", 1 / 10), ("adam", 1 / 3)])
-def test_fixed_statistics_lower_each_steps_rate_and_leave_the_schedule(optimizer, share):
-    method, used = tiny.build(SHOT, prior={"a": 2, "c": 1}, optimizer=optimizer, decay_power=0.0), []
-    configure = method.configure_optimizers
-    method.configure_optimizers = lambda: configure()["optimizer"]  # with no schedule to set the rates afresh
-    method.on_before_optimizer_step = lambda stepping: used.append(stepping.param_groups[-1]["lr"])
-    tiny.fit(method, 2)
-    assert used == pytest.approx([1e-3 * share] * 2)
-    assert method.trainer.optimizers[0].param_groups[-1]["lr"] == 1e-3
+def test_fixed_statistics_lower_the_rates_once_where_a_logger_sees_it(optimizer, share, tmp_path):
+    def fit(steps, resume=None):
+        method = tiny.build(SHOT, prior={"a": 2, "c": 1}, optimizer=optimizer, decay_power=0.0)
+        monitor, saver = LearningRateMonitor("step"), ModelCheckpoint(tmp_path, "run", every_n_train_steps=2)
+        trainer = quiet_trainer(
+            max_steps=steps, logger=CSVLogger(tmp_path), log_every_n_steps=1, callbacks=[monitor, saver]
+        )
+        trainer.fit(method, tiny.data(), ckpt_path=resume)
+        assert method.settings["lr_divisor"] == pytest.approx(1 / share)
+        return list(monitor.lrs.values())[-1]
+
+    assert fit(2) == pytest.approx([1e-3 * share] * 2)
+    assert fit(4, tmp_path / "run.ckpt") == pytest.approx([1e-3 * share] * 2)

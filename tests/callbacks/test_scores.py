@@ -1,5 +1,4 @@
 import math
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,6 +11,7 @@ from sfda_lightning.callbacks import CollapseGuard, LabelFreeScores
 from sfda_lightning.data import DatasetDataModule
 from sfda_lightning.functional.scores import label_free_scores
 from sfda_lightning.testing.toys import AfterStep, differing, quiet_trainer, toy_data, toy_images, toy_model
+from tests.methods import tiny
 
 
 def test_scores_by_hand():
@@ -31,10 +31,10 @@ def test_scores_by_hand():
     ],
 )
 def test_classes_that_only_unsure_mistakes_named_may_vanish(predictions, fault):
-    guard, method = CollapseGuard(), SimpleNamespace(census=SimpleNamespace(prior=torch.ones(6)))
+    guard, logits = CollapseGuard(), F.one_hot(torch.tensor(predictions), 6)
     guard.source_predictions = torch.tensor([0, 0, 0, 1, 1, 1, 2, 3, 4, 5])
     guard.source_confidences = torch.tensor([0.9, 0.9, 0.9, 0.9, 0.9, 0.5, 0.3, 0.3, 0.3, 0.3])
-    found = guard._fault(SimpleNamespace(predictions=torch.tensor(predictions)), method)
+    found = guard._fault(tiny.target(logits, logits))
     assert found is None if fault is None else fault in found
 
 

@@ -1,8 +1,12 @@
+from dataclasses import FrozenInstanceError
+
 import pytest
 
 from sfda_lightning import EBPR, SHOT
-from sfda_lightning.callbacks import Reader
+from sfda_lightning.callbacks import PseudoLabels, Reader
+from sfda_lightning.testing.toys import AfterStep
 from tests.methods import tiny
+from tests.toy_guide import toy_guide
 
 
 class Refreshes(Reader):
@@ -28,5 +32,25 @@ def test_readers_refresh_each_epoch_at_their_interval_or_often_enough():
 def test_ebpr_relabels_ten_times_in_a_short_run_and_each_epoch_in_a_long_one(pgtc):
     method = tiny.fit(tiny.build(EBPR, pgtc=pgtc))
     for total, due in ((19, True), (20, False), (600, False)):  # one step after a refresh
-        method.total_steps = total
-        assert (method.labels.is_due(method), method.threshold.is_due(method)) == (due, due)
+        assert method.labels.is_due(method.clock._replace(total_steps=total)) == due
+
+
+def test_the_threshold_and_an_open_sets_census_follow_a_users_labels():
+    seen = []
+    note = AfterStep(lambda method: seen.append((method.threshold.refreshed_at, method.census.refreshed_at)))
+    tiny.fit(tiny.build(EBPR, setting="open"), 7, [PseudoLabels(every=4), note])
+    assert seen == [(0, 0)] * 4 + [(4, 4)] * 2 + [(4, 6)]
+
+
+def test_a_users_reader_gets_the_whole_description_and_cannot_change_it():
+    class Keeps(Reader):
+        role = "keeps"
+
+        def refresh(self, target, method):
+            self.seen = target
+
+    method = tiny.fit(tiny.build(SHOT, guide=toy_guide(), prior={"a": 1, "c": 3}), 1, [reader := Keeps()])
+    assert reader.seen.guided and reader.seen.uneven and reader.seen.prior.tolist() == [0.25, 0, 0.75, 0]
+    assert reader.seen.labels.equal(method.labels.labels)
+    with pytest.raises(FrozenInstanceError):
+        reader.seen.uneven = False

@@ -1,19 +1,16 @@
 import math
-from types import SimpleNamespace
 
 import pytest
 import torch
 from torch.testing import assert_close
 
-from sfda_lightning.callbacks import EnergyThreshold, PseudoLabels
+from sfda_lightning.callbacks import EnergyThreshold
 from tests.functional import naive
 from tests.methods import tiny
 
 
 def refresh(threshold, logits, classes):
-    labels = PseudoLabels()
-    labels.labels, labels.usable = torch.tensor(classes), torch.ones(len(classes), dtype=torch.bool)
-    threshold.refresh(tiny.outputs(logits, logits), SimpleNamespace(states={"labels": labels}))
+    threshold.refresh(tiny.target(logits, logits, labels=torch.tensor(classes)))
     threshold.refreshed_at = 0
     return threshold.reliable.tolist()
 

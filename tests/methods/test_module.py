@@ -1,9 +1,12 @@
 import multiprocessing
+import signal
+from pathlib import Path
 
 import numpy as np
 import pytest
 import timm
 import torch
+import yaml
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.plugins import MixedPrecision
@@ -12,8 +15,8 @@ from torch.utils.data import DataLoader, TensorDataset
 from sfda_lightning import EBPR, SHOT, AaD, Classifier, CRCo, SourceModel
 from sfda_lightning.callbacks import EMATeacher, LabelFreeScores, MemoryBank, NonFiniteError
 from sfda_lightning.data import DatasetDataModule
+from sfda_lightning.fit.trainers import freeze_unused, refuse_unsupported
 from sfda_lightning.methods.optimisers import build_optimizer
-from sfda_lightning.methods.trainers import freeze_unused, refuse_unsupported
 from sfda_lightning.testing.toys import CLASSES, AfterStep, differing, quiet_trainer, toy_data, toy_images, toy_model
 
 
@@ -101,7 +104,12 @@ def test_checkpoint_format_2(tmp_path):
     ours = checkpoint["sfda_lightning"]
     assert ours.keys() == {"format_version", "method", "classifier", "arguments", "images", "roles", "seed"}
     assert (ours["format_version"], ours["method"], ours["seed"]) == (2, "CRCo", 7)
-    assert checkpoint["callbacks"]["sfda_lightning/bank"].keys() == {"features", "probabilities", "refreshed_at"}
+    assert checkpoint["callbacks"]["sfda_lightning/bank"].keys() == {
+        "features",
+        "probabilities",
+        "refreshed_at",
+        "interval",
+    }
     ours["format_version"] = 3
     torch.save(checkpoint, tmp_path / "newer.ckpt")
     with pytest.raises(ValueError, match="Upgrade"):
@@ -114,6 +122,31 @@ def test_a_reused_trainer_keeps_the_first_checkpoint_and_gives_each_method_its_l
     trainer.fit(source, toy_data())
     trainer.fit(SHOT(source.model), toy_data())
     assert sorted(torch.load(path)["global_step"] for path in tmp_path.iterdir()) == [15, 20]
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "expected"),
+    [
+        (SHOT, {}, {"lr": 0.01, "weight_decay": 0.001, "label_weight": 0.3, "refresh_every": 3}),
+        (CRCo, {}, {"lr": 0.03, "decay_power": 0.0, "confidence": 0.95}),
+        (CRCo, {"optimizer": "adam"}, {"lr": 0.01, "weight_decay": 0.0, "decay_power": 0.75}),
+        (EBPR, {"optimizer": lambda groups: torch.optim.AdamW(groups, 3e-4)}, {"lr": 3e-4, "balance": 0.05}),
+    ],
+)
+def test_a_logger_gets_the_settings_as_they_were_resolved(tmp_path, kind, options, expected):
+    logger = CSVLogger(tmp_path)
+    quiet_trainer(max_epochs=1, logger=logger).fit(kind(toy_model(), **options), toy_data())
+    logged = yaml.safe_load((Path(logger.log_dir) / "hparams.yaml").read_text())
+    assert logged.items() >= expected.items()
+    assert logged["seed"] == torch.initial_seed() and logged["views"]["flip"] is False
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_sigterm_does_not_exit_as_a_success():
+    stop = AfterStep(lambda _: signal.raise_signal(signal.SIGTERM))
+    with pytest.raises(SystemExit) as exit:
+        quiet_trainer(max_epochs=1, callbacks=[stop]).fit(SHOT(toy_model()), toy_data())
+    assert exit.value.code == 143
 
 
 def test_any_logger_gets_the_terms_and_thresholds(tmp_path):

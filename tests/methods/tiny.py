@@ -1,8 +1,9 @@
 """A tiny model and target, and a fit that keeps what each step saw."""
 
 import copy
+import string
 import warnings
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 
 import torch
@@ -12,7 +13,10 @@ from torch.testing import assert_close
 from torch.utils.data import TensorDataset
 
 from sfda_lightning import Classifier, Outputs
+from sfda_lightning.callbacks import Census
 from sfda_lightning.data import DatasetDataModule
+from sfda_lightning.target import Target
+from sfda_lightning.target.shares import assumptions, stated_weights
 
 IMAGES, CLASSES, BATCH, SIZE = 48, 4, 8, 16
 EPOCH = IMAGES // BATCH
@@ -76,6 +80,23 @@ def outputs(features, logits):
     return Outputs(torch.arange(len(features)), features.float(), logits.float())
 
 
+def target(features, logits, prior="uniform", setting="closed", **beliefs):
+    """A made-up description. Its classes are a, b, c and so on."""
+    classes = list(string.ascii_lowercase[: logits.shape[1]])
+    stated = stated_weights(prior, classes)
+    allowed = torch.ones(len(classes), dtype=torch.bool) if stated is None else stated > 0
+    return replace(
+        Target.of(outputs(features, logits), assumptions(classes, allowed, prior, setting, "per-image")), **beliefs
+    )
+
+
+def census_of(target, **options):
+    census = Census(**options)
+    census.start(target.assumptions, len(target.indices))
+    census.refresh(target)
+    return census
+
+
 @dataclass
 class Record:
     """One step, in float64. `target` is every image's eval-mode outputs under the weights that the step began with."""
@@ -131,7 +152,9 @@ class Recorder(Callback):
     def on_train_batch_start(self, trainer, method, *_):
         network = method.model.eval()
         features = network.features(centre_crops())
-        self.records.append(Record(Outputs(torch.arange(IMAGES), features.double(), network.head(features).double())))
+        self.records.append(
+            Record(Outputs(torch.arange(IMAGES), features.double(), network.classify(features).double()))
+        )
         network.train()
 
     def on_train_batch_end(self, trainer, method, *_):

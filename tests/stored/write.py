@@ -17,10 +17,10 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from safetensors.torch import save_file
 
 from sfda_lightning import Classifier
-from sfda_lightning.callbacks import Guide
 from sfda_lightning.data import ImageFolderDataModule
 from sfda_lightning.experiments import Runner
 from sfda_lightning.recipes import Recipe
+from sfda_lightning.target import TimmGuide
 from sfda_lightning.testing.toys import quiet_trainer
 from tests.stored import scenes
 
@@ -47,7 +47,7 @@ def write_models(out, data):
 
 
 def write_checkpoints(out, data, scratch):
-    Guide._encoder = lambda _: torch.nn.Sequential(torch.nn.AdaptiveAvgPool2d(1), torch.nn.Flatten())
+    TimmGuide._network = torch.nn.Sequential(torch.nn.AdaptiveAvgPool2d(1), torch.nn.Flatten())
     ends = {}
     for name in scenes.METHODS:
         method, saver = scenes.method(name, scenes.load_model(out)), ModelCheckpoint(name, "{epoch}", save_top_k=-1)

@@ -4,8 +4,9 @@ import warnings
 from dataclasses import dataclass, field
 from importlib.resources import files
 from pathlib import Path
+from typing import Any
 
-from sfda_lightning.data.base import CACHE_GB, DomainDataModule, Entry
+from sfda_lightning.data.base import DomainDataModule, Entry
 from sfda_lightning.data.benchmarks.download import Remote, fetch_folders
 from sfda_lightning.data.files import by_file_name, file_entries, folder_entries
 from sfda_lightning.data.layout import Tree, canonical
@@ -45,17 +46,9 @@ class BenchmarkDataModule(DomainDataModule):
     benchmark: Benchmark
 
     def __init__(
-        self,
-        root: str | Path,
-        domain: str | list[str],
-        download: bool = False,
-        classes: list[str] | None = None,
-        holdout: float = 0.0,
-        batch_size: int = 64,
-        num_workers: int = 0,
-        cache_gb: float = CACHE_GB,
+        self, root: str | Path, domain: str | list[str], download: bool = False, *args: Any, **options: Any
     ) -> None:
-        super().__init__(classes, holdout, batch_size, num_workers, cache_gb)
+        super().__init__(*args, **options)
         self.root, self.download = Path(root).expanduser(), download
         self.domains = [self.benchmark.domain(name) for name in ([domain] if isinstance(domain, str) else domain)]
         if not self.domains or len(set(self.domains)) < len(self.domains):

@@ -1,9 +1,9 @@
 """DomainNet, by Peng, Bai, Xia, Huang, Saenko and Wang (ICCV 2019), and the 126-class subset of Saito et al. (2019)."""
 
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
-from sfda_lightning.data.base import CACHE_GB, Entry
+from sfda_lightning.data.base import Entry
 from sfda_lightning.data.benchmarks.base import Benchmark, BenchmarkDataModule
 from sfda_lightning.data.benchmarks.download import Remote, fetch_file
 from sfda_lightning.data.files import by_file_name
@@ -66,19 +66,15 @@ class DomainNetDataModule(BenchmarkDataModule):
         root: str | Path,
         domain: str | list[str],
         num_classes: Literal[345, 126] = 345,
-        download: bool = False,
-        classes: list[str] | None = None,
-        holdout: float = 0.0,
-        batch_size: int = 64,
-        num_workers: int = 0,
-        cache_gb: float = CACHE_GB,
+        *args: Any,
+        **options: Any,
     ) -> None:
         if num_classes not in (345, 126):
             raise ValueError(f"DomainNet has 345 classes and a subset of 126, so num_classes cannot be {num_classes}.")
         self.num_classes = num_classes
         if num_classes == 126:
             self.benchmark = SUBSET
-        super().__init__(root, domain, download, classes, holdout, batch_size, num_workers, cache_gb)
+        super().__init__(root, domain, *args, **options)
 
     def prepare_data(self) -> None:
         for remote in self._lists_to_fetch():
@@ -94,12 +90,11 @@ class DomainNetDataModule(BenchmarkDataModule):
         return by_file_name(entry for entry in train + test if entry.label in kept)
 
     def _list_file(self, remote: Remote) -> Path:
-        file = self._find_list(remote)
-        if file is None:
-            raise FileNotFoundError(
-                f"{self.root} lacks the list {remote.name}. Pass download=True, or put it there, from {remote.url}"
-            )
-        return file
+        if file := self._find_list(remote):
+            return file
+        raise FileNotFoundError(
+            f"{self.root} lacks the list {remote.name}. Pass download=True, or put it there, from {remote.url}"
+        )
 
     def _find_list(self, remote: Remote) -> Path | None:
         return next(filter(Path.is_file, (self.root / folder / remote.name for folder in LIST_FOLDERS)), None)

@@ -63,7 +63,7 @@ def _move_in(folder: Path, root: Path) -> None:
     try:
         folder.rename(root / folder.name)
     except OSError:
-        if not (root / folder.name).is_dir():  # or else another run on this disk was quicker
+        if not (root / folder.name).is_dir():  # if it is there, another process unpacked it first
             raise
 
 
@@ -82,7 +82,7 @@ def _download(remote: Remote, folder: Path, root: Path, progress: bool = False) 
     file = folder / remote.name
     try:
         pooch.HTTPDownloader(progressbar=progress, chunk_size=2**20)(remote.url, str(file), None)
-    except OSError as error:  # which the errors of requests are
+    except OSError as error:  # the errors of requests are OSErrors too
         raise DownloadError(f"The download of {remote.name} failed: {error}. {_by_hand(remote, root)}") from error
     _verify(file, remote, _by_hand(remote, root))
     return file
@@ -101,7 +101,7 @@ def _verify(file: Path, remote: Remote, advice: str) -> None:
 def _unzip(archive: Path, folder: Path, progress: bool) -> None:
     with zipfile.ZipFile(archive) as opened:
         for member in tqdm(opened.namelist(), f"Unpacking {archive.name}", unit="file", disable=not progress):
-            path = PureWindowsPath(member)  # which knows both kinds of slash
+            path = PureWindowsPath(member)  # it knows both kinds of slash
             if path.anchor or ".." in path.parts:
                 raise zipfile.BadZipFile(f"{member!r} would be extracted outside the destination")
             opened.extract(member, folder)

@@ -1,0 +1,1 @@
+"""The machinery of a fit: state, the shared pass, evaluation and guards. It knows no method."""

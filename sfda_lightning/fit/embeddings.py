@@ -1,0 +1,83 @@
+"""A guide's pass over the target, and the cache that spares later runs that pass."""
+
+import hashlib
+import logging
+from contextlib import suppress
+from itertools import chain
+from pathlib import Path
+
+import torch
+from lightning import Trainer
+from safetensors.torch import load, save
+from torch import Tensor
+
+from sfda_lightning.data import DomainDataModule
+from sfda_lightning.distributed import gather
+from sfda_lightning.files import atomic
+from sfda_lightning.fit.progress import track
+from sfda_lightning.identity import identity
+from sfda_lightning.target import GuideModel
+from sfda_lightning.views import Views
+
+log = logging.getLogger(__name__)
+
+
+class EmbeddingCache:
+    """Keeps the latest embeddings in memory, and all of them in `folder`, if there is one."""
+
+    def __init__(self, folder: str | Path | None) -> None:
+        self.folder = Path(folder) if folder else None
+        self._latest: dict[str, Tensor] = {}
+
+    def embeddings(self, guide: GuideModel, data: DomainDataModule, trainer: Trainer) -> Tensor:
+        """From any earlier pass that covered all the training images, or else from a new one."""
+        maker = identity(type(guide), type(guide).embed.__code__, guide.describe(), trainer.precision)
+        keys = torch.tensor([_key((maker, version)) for version in data.versions])
+        files = sorted(self.folder.glob(f"guide-{maker}-*.safetensors")) if self.folder else []
+        earlier = chain([self._latest], (_read(file, maker) for file in files))
+        found = next((each for each in earlier if each and torch.isin(keys, each["keys"]).all()), {})
+        if not trainer.strategy.reduce_boolean_decision(bool(found)):
+            found = {"keys": keys, "embeddings": _embed(guide, data, trainer).cpu()}
+            if self.folder and trainer.local_rank == 0:
+                _write(self.folder, found, maker)
+        self._latest = found
+        ordered, rows = found["keys"].sort()
+        return found["embeddings"][rows[torch.searchsorted(ordered, keys)]]
+
+
+@torch.no_grad()
+def _embed(guide: GuideModel, data: DomainDataModule, trainer: Trainer) -> Tensor:
+    loader, batches = data.target_dataloader(guide.preprocessing), []
+    for batch in track(loader, len(loader), "Guide", trainer):
+        images = Views().test(batch.images.to(trainer.strategy.root_device), guide.preprocessing.image_size)
+        with trainer.precision_plugin.forward_context():
+            batches.append(gather(guide.embed(images).float(), trainer))
+    return torch.cat(batches)[: data.num_images]
+
+
+def _name(content: bytes, maker: str) -> str:
+    """A file is named after its content, so that any damage shows."""
+    return f"guide-{maker}-{_key((maker, hashlib.sha256(content).digest()))}.safetensors"
+
+
+def _read(file: Path, maker: str) -> dict[str, Tensor]:
+    """The file's keys and embeddings, or nothing if it cannot be used."""
+    with suppress(OSError):
+        if file.name == _name(content := file.read_bytes(), maker):
+            return load(content)
+        log.warning("%s is damaged, and is set aside.", file)
+        file.replace(file.with_suffix(".damaged"))
+    return {}
+
+
+def _write(folder: Path, tensors: dict[str, Tensor], maker: str) -> None:
+    content = save(tensors)
+    try:
+        with atomic(folder / _name(content, maker)) as temporary:
+            temporary.write_bytes(content)
+    except OSError as error:
+        log.warning("The guide's embeddings are not cached. %s", error)
+
+
+def _key(value: object) -> int:
+    return int.from_bytes(hashlib.sha256(ascii(value).encode()).digest()[:8]) >> 1

@@ -1,0 +1,90 @@
+"""Every use of a private part of Lightning or torch. Check this file first when either has a new version."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from lightning import Callback, LightningModule, Trainer
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.loops.utilities import _reset_progress
+from lightning.pytorch.utilities import AttributeDict
+from lightning.pytorch.utilities.parsing import collect_init_args
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+__all__ = ["TorchDispatchMode", "tree_leaves"]  # for the conformance suite
+BUCKET_BYTES = 2**24
+
+
+def batch_norms(model: nn.Module) -> list[Any]:
+    return [layer for layer in model.modules() if isinstance(layer, _BatchNorm)]
+
+
+def compiled_inside(module: nn.Module) -> nn.Module | None:
+    """The module inside a shell from `torch.compile`."""
+    return getattr(module, "_orig_mod", None)
+
+
+def cpu_has_bf16() -> bool:
+    return torch.cpu._is_avx512_bf16_supported()
+
+
+def broadcast(tensors: list[Tensor]) -> None:
+    """One message for a network's hundreds of buffers, as DDP sends its own."""
+    dist._broadcast_coalesced(dist.group.WORLD, tensors, BUCKET_BYTES, 0)  # type: ignore[arg-type]
+
+
+def callbacks(trainer: Trainer) -> list[Callback]:
+    """The Trainer's own list, which may be changed in place."""
+    return vars(trainer)["callbacks"]
+
+
+def batches_done(trainer: Trainer) -> int:
+    """How many training batches have begun, over all epochs."""
+    return trainer.fit_loop.total_batch_idx + 1
+
+
+def syncs_batch_norm(trainer: Trainer) -> bool:
+    return getattr(trainer.strategy, "_layer_sync", None) is not None
+
+
+def set_max_epochs(trainer: Trainer, epochs: int) -> None:
+    trainer.fit_loop.max_epochs = epochs
+
+
+def start_over(trainer: Trainer) -> None:
+    """Make the Trainer forget its last fit."""
+    _reset_progress(trainer.fit_loop)
+    for stopper in trainer.early_stopping_callbacks:
+        stopper.wait_count, stopper.best_score = 0, torch.tensor(torch.inf if stopper.mode == "min" else -torch.inf)
+    for saver in trainer.checkpoint_callbacks:
+        if isinstance(saver, ModelCheckpoint):  # or it would rank the two fits together and delete the first's files
+            saver.best_k_models, saver.best_model_score, saver._last_global_step_saved = {}, None, 0
+            saver.best_model_path = saver.kth_best_model_path = saver.last_model_path = ""
+
+
+class HookedModule(LightningModule):
+    """A LightningModule with the hooks that Lightning lacks."""
+
+    @LightningModule.trainer.setter  # type: ignore[attr-defined]
+    def trainer(self, trainer: Trainer | None) -> None:
+        self._trainer = trainer
+        if trainer is not None and trainer.state.fn == "fit":
+            self.on_fit_called()
+
+    @property
+    def attached_trainer(self) -> Trainer | None:
+        return self._trainer
+
+    def on_fit_called(self) -> None:
+        """Runs before Lightning turns a missing limit into 1,000 epochs."""
+
+    def keep_arguments(self, frame: Any, plain: Callable[[dict[str, Any]], dict[str, Any]]) -> list[str]:
+        """Make `hparams` plain data, and return the names of the arguments of the outermost constructor."""
+        self._hparams = AttributeDict(plain(dict(self.hparams)))
+        self._hparams_initial = copy.deepcopy(self._hparams)
+        return sorted(collect_init_args(frame, [], classes=(HookedModule,))[-1])

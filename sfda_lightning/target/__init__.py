@@ -1,0 +1,6 @@
+"""What is believed of the target's images. Nothing here knows of methods or of Lightning."""
+
+from sfda_lightning.target.description import Assumptions, Target
+from sfda_lightning.target.guides import GuideModel, TimmGuide
+
+__all__ = ["Assumptions", "GuideModel", "Target", "TimmGuide"]

@@ -1,0 +1,72 @@
+"""Which classes the target holds, in which shares, and which of its images are of none of them."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from sfda_lightning.data.names import match_names
+from sfda_lightning.functional.clustering import known_by_entropy, known_by_itself
+from sfda_lightning.functional.metrics import Rejection
+from sfda_lightning.functional.priors import could_be_even, evident_shares
+from sfda_lightning.target.description import Assumptions, Setting, Target
+
+Prior = Literal["estimate", "uniform"] | Sequence[str] | Mapping[str, float]
+
+
+def stated_weights(prior: Prior, classes: list[str]) -> Tensor | None:
+    """The weight that a list or mapping gives each of `classes`."""
+    if isinstance(prior, str):
+        if prior not in ("estimate", "uniform"):
+            raise ValueError(f"prior is 'estimate', 'uniform', a list of classes or their shares, not {prior!r}.")
+        return None
+    shares = prior if isinstance(prior, Mapping) else dict.fromkeys(prior, 1.0)
+    positions, weights = match_names(shares, classes), torch.zeros(len(classes))
+    if missing := [name for name in shares if name not in positions]:
+        raise ValueError(f"prior names {missing}, which the model has no class for. See `model.classes`.")
+    for name, share in shares.items():
+        weights[positions[name]] += share
+    if not (weights.min() >= 0 and 0 < weights.sum() < torch.inf):
+        raise ValueError(f"prior needs at least one class, and shares that are finite and not negative, not {prior}.")
+    return weights / weights.sum()
+
+
+def assumptions(
+    classes: list[str], allowed: Tensor, prior: Prior, setting: Setting, rejection: Rejection
+) -> Assumptions:
+    """A method's arguments as `Assumptions`. The classes that are not `allowed` get no share."""
+    if isinstance(prior, Mapping) and (stated := stated_weights(prior, classes)) is not None:
+        return Assumptions(classes, stated, "stated", setting, rejection)
+    kind: Any = prior if isinstance(prior, str) else "listed"
+    return Assumptions(classes, allowed.cpu() / allowed.cpu().sum(), kind, setting, rejection)
+
+
+def known_images(target: Target) -> Tensor:
+    """The images of an open set that train as known: the low-entropy group, so that there always are some."""
+    known = known_by_entropy(target.logits)
+    return known | known_by_itself(target.logits) if target.assumptions.rejection == "per-image" else known
+
+
+def estimated_shares(target: Target) -> Tensor:
+    """The shares of the centroid labels, or equal ones if the model's mistakes can explain the difference."""
+    listed, (features, rounds) = target.present, target.centroid_space
+    probabilities = target.logits[:, listed].softmax(1)
+    shares = evident_shares(features, probabilities, rounds)
+    if target.assumptions.setting != "partial" and could_be_even(shares, features, probabilities.argmax(1)):
+        shares = torch.ones_like(shares)
+    elif target.assumptions.prior == "listed":
+        shares = shares.clamp(min=1 / len(features))
+    return torch.zeros_like(target.prior).masked_scatter(listed, shares / shares.sum())
+
+
+def often_predicted(target: Target, min_count: int) -> Tensor:
+    """The papers' shares of a partial set: the mean prediction, over the classes that are predicted often."""
+    counts = torch.bincount(target.predictions, minlength=len(target.prior))
+    if counts.max() <= min_count:
+        raise ValueError(
+            f"No class is predicted more than {min_count} times, so a partial set would keep none. "
+            "Pass `Census(min_count=...)` with a lower count to the Trainer's callbacks."
+        )
+    shares = target.probabilities.mean(0) * (counts > min_count)
+    return shares / shares.sum()
