@@ -28,7 +28,7 @@ def atomic(path: str | os.PathLike[str]) -> Iterator[Path]:
             mode = (path if path.exists() else temporary).stat().st_mode
             try:
                 yield temporary
-            except RuntimeError:  # torch.save hides why a write failed, so ask the disk with one more
+            except RuntimeError:  # torch.save hides why a write failed; one more write raises the real error
                 with temporary.open("ab") as file:
                     file.write(bytes(2**16))
                 raise
@@ -64,6 +64,6 @@ def claimed(path: Path) -> Iterator[None]:
             yield
         finally:
             with suppress(OSError):
-                marker.unlink()  # while it is held: filelock then knows not to lock the deleted file
+                marker.unlink()  # deleted while still locked, so that no other call can lock the old file
                 for folder in new_folders:
                     folder.rmdir()  # only if the call wrote nothing

@@ -1,4 +1,4 @@
-"""A hash of Python objects that is the same in the next process if they would train the same model."""
+"""A hash of a call's arguments, code and files included, that is the same in every process."""
 
 import hashlib
 import inspect

@@ -9,7 +9,7 @@ from typing import Any
 
 from sfda_lightning.files import atomic
 
-# Each rule also applies to a text that looks as if it had been applied, so that it can be undone.
+# Text that already looks escaped is escaped again, so that `from_cell` can always undo `to_cell`.
 FORMULA = re.compile(r"'*(\s*[=+\-@＝＋－＠]|[\t\r\n])")
 ESCAPE = re.compile(r"\\u(d[89a-f][0-9a-f]{2}|005c)")
 

@@ -17,7 +17,7 @@ def refuse_replacing(files: Iterable[Path], overwrite: bool) -> None:
 
 
 class Workshop:
-    """One run's checkpoint and unpublished files. Other runs' stay beside them until some run is published whole."""
+    """One run's checkpoint and unpublished files. A run that finishes deletes those of all unfinished runs."""
 
     def __init__(self, out: Path, run_name: str, overwrite: bool) -> None:
         self.out, self.folder = out, out / UNFINISHED / run_name
@@ -28,7 +28,7 @@ class Workshop:
         refuse_replacing(self._results, self._overwrite)
 
     def deliver(self, writers: Mapping[str, Callable[[Path], object]]) -> None:
-        """Write each result, then publish them together. A file that fails does not cost those before it."""
+        """Write each result, then publish them together. If one cannot be written, the earlier ones are kept."""
         written = []
         try:
             for name, write in writers.items():
@@ -48,7 +48,7 @@ class Workshop:
         shutil.rmtree(self.out / UNFINISHED, ignore_errors=True)
 
     def _publish(self, names: list[str]) -> None:
-        """All earlier files leave before a new one arrives, so not even a kill leaves a mix of two runs."""
+        """Move all old results out before any new one goes in, so that even a kill leaves no mix of two runs."""
         moves = [(file, self._replaced / file.name) for file in self._results if file.exists()]
         moves += [(self.folder / name, self.out / name) for name in names]
         self._replaced.mkdir(exist_ok=True)

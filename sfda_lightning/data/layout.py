@@ -41,9 +41,7 @@ class Tree:
         names, alike = self._listing(folder)
         if child := name if name in names else alike.get(canonical(name)):
             return folder + child
-        inside = (
-            self._below(f"{folder}{wrapper}/", name, wrappers - {wrapper}) for wrapper in sorted(wrappers & names)
-        )
+        inside = (self._below(f"{folder}{it}/", name, wrappers - {it}) for it in sorted(wrappers & names))
         return next(filter(None, inside), None)
 
     def _listing(self, folder: str) -> tuple[set[str], dict[str, str | None]]:
@@ -53,6 +51,6 @@ class Tree:
             alike: dict[str, str | None] = {}
             for name in names:
                 key = canonical(name)
-                alike[key] = None if key in alike else name  # two candidates are no match
+                alike[key] = None if key in alike else name  # a spelling that fits two names matches neither
             self._children[folder] = names, alike
         return self._children[folder]

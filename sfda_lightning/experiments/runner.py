@@ -151,7 +151,7 @@ class Runner:
         module = self._module(run, run.source, Classifier.from_timm(classes=images.classes, **run.model))
         settings = asdict(run) | {"target": None}
         with self._logger(name, "source", settings) as logger:
-            self._fit(run, run.source, files, module, images, logger)
+            self._fit(run, run.source, self._checkpoint(run.source_key, files), module, images, logger)
         path = self._source_path(run)
         note = {"settings": settings, "files": files, "epochs": module.history.epochs}
         records.write(path.with_suffix(".json"), note)
@@ -163,7 +163,7 @@ class Runner:
         files = (self._source_files(run) or self._at_hand(run, "source")) | target_files
         started = time.monotonic()
         with self._logger(name, run.target.method, asdict(run) | {"key": run.key}) as logger:
-            trainer = self._fit(run, run.target, files, module, images, logger)
+            trainer = self._fit(run, run.target, self._checkpoint(run.key, files), module, images, logger)
             [metrics] = trainer.test(module, images, verbose=False)
         return {
             "settings": asdict(run),
@@ -178,9 +178,7 @@ class Runner:
             "epochs": module.history.epochs,
         }
 
-    def _fit(self, run: Run, stage: Stage, files: Any, module: ClassifierModule, images: Any, logger: Any) -> L.Trainer:
-        key = run.source_key if stage is run.source else run.key
-        checkpoint = self.out / "unfinished" / key / f"{digest([key, files])}.ckpt"  # other images start afresh
+    def _fit(self, run: Run, stage: Stage, checkpoint: Path, module: Any, images: Any, logger: Any) -> L.Trainer:
         trainer = resumable_trainer(
             checkpoint,
             max_epochs=stage.epochs,
@@ -237,6 +235,9 @@ class Runner:
 
     def _source_path(self, run: Run) -> Path:
         return self.out / "sources" / f"{run.source_key}.safetensors"
+
+    def _checkpoint(self, key: str, files: dict[str, str]) -> Path:
+        return self.out / "unfinished" / key / f"{digest([key, files])}.ckpt"  # other images start afresh
 
     @contextmanager
     def _working_on(self, key: str, wait: bool) -> Iterator[None]:

@@ -79,9 +79,8 @@ def split(network: nn.Module, head_name: str) -> tuple[Headless, Any]:
             f"{type(network).__name__} has no linear layer named {head_name!r}. "
             "Pass a module that is built like the one that was wrapped."
         )
-    encoder = Headless(
-        network, [name for name, layer in network.named_modules(remove_duplicate=False) if layer is head]
-    )
+    names = [name for name, layer in network.named_modules(remove_duplicate=False) if layer is head]
+    encoder = Headless(network, names)
     if set(head.parameters()) & set(encoder.parameters()):
         raise ValueError(
             f"The last layer, {head_name!r}, shares weights with an earlier one, so it cannot stay fixed while the "
@@ -91,7 +90,7 @@ def split(network: nn.Module, head_name: str) -> tuple[Headless, Any]:
         old: Any = head
         head = WeightNormLinear(old.in_features, old.out_features)
         head.weight_g, head.weight_v, head.bias = old.weight_g, old.weight_v, old.bias
-    if head.bias is None:  # methods count on one, and the original class must not be handed one
+    if head.bias is None:  # methods need a bias; as a buffer, it stays out of the exported weights
         del head.bias
         head.register_buffer("bias", torch.zeros(head.out_features), persistent=False)
     return encoder, head

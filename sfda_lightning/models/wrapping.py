@@ -96,7 +96,7 @@ def _refuse_guessed_size(network: nn.Module, size: int) -> None:
 def _refuse_changed_by_merging(module: nn.Module, probe: Tensor, logits: Tensor) -> None:
     if not _close(logits, headless.main_output(headless.private_copy(module)(probe.clone()))):
         raise ValueError(
-            f"Merging the network's peft adapters changes its logits, as when one is off. {adapters.ADVICE}"
+            f"Merging this network's peft adapters changes its logits, as when one is off. {adapters.ADVICE}"
         )
 
 

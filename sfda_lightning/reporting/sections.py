@@ -1,5 +1,7 @@
 """The parts of the report that compare the two models' answers."""
 
+from collections import Counter
+
 import torch
 from torch import Tensor
 
@@ -50,10 +52,11 @@ def accuracy(both: Comparison) -> Section | None:
     columns = [Column("#", "count"), Column("Class"), Column("Images", "count"), *_before_and_after("share")]
     blocks: list[Block] = [Table("class_accuracy", "Accuracy of each class, lowest first", columns, rows)]
     if (wrong := after != labels).any():
-        blocks += [
-            _pairs("confusions", "The commonest confusions", ("Label", "Predicted"), both.names, labels, after, before),
-            _confusion_matrix(labels, after, wrong, both.names),
-        ]
+        earlier, commonest = _pairs(labels, before), _pairs(labels, after).most_common(PAIRS)
+        pairs = [(both.names[one], both.names[other], earlier[one, other], now) for (one, other), now in commonest]
+        columns = [Column("Label"), Column("Predicted"), *_before_and_after("count")]
+        blocks.append(Table("confusions", "The commonest confusions", columns, pairs))
+        blocks.append(_confusion_matrix(labels, after, wrong, both.names))
     fixed, broken = int(((before != labels) & ~wrong).sum()), int(((before == labels) & wrong).sum())
     text = (
         f"{len(labels):,} of the {len(both):,} images have a label. Adaptation never sees labels. "
@@ -79,9 +82,10 @@ def predicted_classes(both: Comparison) -> Section:
     rows = [(at, both.names[at], int(before[at]), int(after[at])) for at in highest((after - before).abs()).tolist()]
     columns = [Column("#", "count"), Column("Class"), *_before_and_after("count")]
     blocks = [Table("predicted_classes", "Images given to each class, largest change first", columns, rows)]
-    if both.changed.any():
-        moved = both.before.predictions, both.after.predictions
-        blocks.append(_pairs("moves", "The commonest changes", ("Before", "After"), both.names, *moved))
+    if commonest := _pairs(both.before.predictions, both.after.predictions).most_common(PAIRS):
+        moves = [(both.names[old], both.names[new], count) for (old, new), count in commonest]
+        columns = [Column("Before"), Column("After"), Column("Images", "count", "after")]
+        blocks.append(Table("moves", "The commonest changes", columns, moves))
     used = [int(counts[: len(both.classes)].count_nonzero()) for counts in (before, after)]
     text = (
         f"Of the model's {len(both.classes):,} classes, {used[0]:,} were predicted before adaptation and {used[1]:,} "
@@ -94,24 +98,9 @@ def _before_and_after(kind: Kind) -> list[Column]:
     return [Column("Before", kind, "before"), Column("After", kind, "after")]
 
 
-def _pairs(
-    key: str,
-    title: str,
-    headings: tuple[str, str],
-    names: list[str],
-    first: Tensor,
-    second: Tensor,
-    earlier: Tensor | None = None,
-) -> Table:
-    """The commonest pairs of different classes, and how often each occurred when `second` was `earlier`."""
-    codes, counts = (first * len(names) + second)[first != second].unique(return_counts=True)
-    rows = []
-    for at in highest(counts, PAIRS):
-        one, other = divmod(int(codes[at]), len(names))
-        before = [] if earlier is None else [int(((first == one) & (earlier == other)).sum())]
-        rows.append((names[one], names[other], *before, int(counts[at])))
-    numbers = [Column("Images", "count", "after")] if earlier is None else _before_and_after("count")
-    return Table(key, title, [*map(Column, headings), *numbers], rows)
+def _pairs(first: Tensor, second: Tensor) -> Counter[tuple[int, int]]:
+    """How often each pair of different classes occurs. Ties are in the order of the classes."""
+    return Counter(sorted((one, other) for one, other in torch.stack([first, second], 1).tolist() if one != other))
 
 
 def galleries(both: Comparison) -> Section:

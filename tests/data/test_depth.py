@@ -6,6 +6,8 @@ import zlib
 import numpy as np
 import pytest
 from PIL import Image
+from torch.utils.data import Subset
+from torchvision.datasets import ImageFolder
 
 from sfda_lightning.data import DatasetDataModule, ImageFolderDataModule, UnreadableImageError, read_image
 from tests.data.helpers import everything, greys, model, preprocessing
@@ -180,3 +182,17 @@ def test_one_light_frame_shows_that_the_others_are_dark(frames):
 def test_bits_is_checked(tmp_path):
     with pytest.raises(ValueError, match="from 8 to 16"):
         ImageFolderDataModule(tmp_path, bits=4095)
+
+
+@pytest.mark.parametrize("twin", [GREY, COLOUR], ids=["grey", "colour"])
+def test_torchvisions_loader_is_refused_where_it_would_clip(tmp_path, twin):
+    def pixels(**options):
+        data = DatasetDataModule(Subset(ImageFolder(tmp_path, **options), [0]), bits=12)
+        data.bind(model("a"))
+        return everything(data).images[0].permute(1, 2, 0).numpy()
+
+    (tmp_path / "a").mkdir()
+    (tmp_path / "a/0.png").write_bytes(png(widened(twin, 12)))
+    with pytest.raises(ValueError, match=r"0\.png has 16 bits.*loader=PIL\.Image\.open"):
+        pixels()
+    assert (pixels(loader=Image.open) == twin).all()

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from sfda_lightning.data.base import DomainDataModule, Entry
-from sfda_lightning.data.benchmarks.download import Remote, fetch_folders
+from sfda_lightning.data.benchmarks.download import Remote, fetch
 from sfda_lightning.data.files import by_file_name, file_entries, folder_entries
 from sfda_lightning.data.layout import Tree, canonical
 from sfda_lightning.data.list_file import read_list
@@ -57,7 +57,7 @@ class BenchmarkDataModule(DomainDataModule):
     @property
     def classes(self) -> list[str]:
         """The classes of these images in the published order, or all published ones until the images are fetched."""
-        if self.chosen_classes or self._awaits_files():
+        if self.chosen_classes or self._to_fetch():
             return list(self.chosen_classes or self.benchmark.classes)
         found, published = super().classes, self.benchmark.classes
         positions = match_names(found, published)
@@ -66,9 +66,8 @@ class BenchmarkDataModule(DomainDataModule):
 
     def prepare_data(self) -> None:
         progress = self.trainer is None or self.trainer.progress_bar_callback is not None
-        for domain in self.domains:
-            if self._can_fetch(domain):
-                fetch_folders(self.benchmark.archives[domain], self.root, self.benchmark.sizes, progress)
+        for remote in self._to_fetch():
+            fetch(remote, self.root, self.benchmark.sizes, progress)
 
     def list_images(self) -> list[Entry]:
         pooled = []
@@ -101,9 +100,7 @@ class BenchmarkDataModule(DomainDataModule):
             )
         return self.root / path
 
-    def _can_fetch(self, domain: str) -> bool:
-        obtainable = self.download or (self.root / self.benchmark.archives[domain].name).is_file()
-        return obtainable and Tree(self.root).find([domain]) is None
-
-    def _awaits_files(self) -> bool:
-        return any(map(self._can_fetch, self.domains))
+    def _to_fetch(self) -> list[Remote]:
+        """The archives of the missing domains, if they are in the root or may be downloaded."""
+        needed = [self.benchmark.archives[domain] for domain in self.domains if not Tree(self.root).find([domain])]
+        return [archive for archive in dict.fromkeys(needed) if self.download or (self.root / archive.name).is_file()]

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from sfda_lightning.data.base import Entry
 from sfda_lightning.data.benchmarks.base import Benchmark, BenchmarkDataModule
-from sfda_lightning.data.benchmarks.download import Remote, fetch_file
+from sfda_lightning.data.benchmarks.download import Remote
 from sfda_lightning.data.files import by_file_name
 from sfda_lightning.data.names import match_names
 
@@ -76,11 +76,6 @@ class DomainNetDataModule(BenchmarkDataModule):
             self.benchmark = SUBSET
         super().__init__(root, domain, *args, **options)
 
-    def prepare_data(self) -> None:
-        for remote in self._lists_to_fetch():
-            fetch_file(remote, self.root)
-        super().prepare_data()
-
     def _domain_entries(self, domain: str) -> list[Entry]:
         self._folder(domain)  # says how to get a domain that is not there
         train, test = (self._listed_entries(self._list_file(remote)) for remote in LISTS[domain])
@@ -99,9 +94,6 @@ class DomainNetDataModule(BenchmarkDataModule):
     def _find_list(self, remote: Remote) -> Path | None:
         return next(filter(Path.is_file, (self.root / folder / remote.name for folder in LIST_FOLDERS)), None)
 
-    def _lists_to_fetch(self) -> list[Remote]:
-        wanted = [remote for domain in self.domains for remote in LISTS[domain]]
-        return [remote for remote in wanted if self.download and self._find_list(remote) is None]
-
-    def _awaits_files(self) -> bool:
-        return bool(self._lists_to_fetch()) or super()._awaits_files()
+    def _to_fetch(self) -> list[Remote]:
+        absent = [remote for domain in self.domains for remote in LISTS[domain] if not self._find_list(remote)]
+        return (absent if self.download else []) + super()._to_fetch()

@@ -31,19 +31,17 @@ def google_drive(file_id: str, resource_key: str) -> str:
     return f"https://drive.usercontent.google.com/download?{query}"
 
 
-def fetch_file(remote: Remote, root: Path) -> None:
-    """Download a file into `root`. It appears there whole and verified, or not at all."""
-    with _staging(root) as staging:
-        _download(remote, Path(staging), root).replace(root / remote.name)
+def fetch(remote: Remote, root: Path, folders: Iterable[str], progress: bool) -> None:
+    """Download a list into `root`, or unpack those `folders` that `root` lacks from an archive, there or downloaded.
 
-
-def fetch_folders(remote: Remote, root: Path, folders: Iterable[str], progress: bool) -> None:
-    """Unpack those `folders` that `root` lacks, from the archive in `root`, or else from a download.
-
-    Each folder appears whole or not at all, and nothing that is in `root` is changed.
+    Each file or folder appears whole and verified, or not at all, and nothing that is in `root` is changed.
     """
-    with _staging(root) as staging:
+    root.mkdir(parents=True, exist_ok=True)
+    with TemporaryDirectory(prefix=".fetching-", dir=root) as staging:
         archive, unpacked = root / remote.name, Path(staging, "unpacked")
+        if remote.name.endswith(".txt"):
+            _download(remote, Path(staging), root).replace(root / remote.name)
+            return
         if archive.exists():
             advice = f"Delete {archive} and fetch it again from {remote.url}"
             _verify(archive, remote, advice)
@@ -65,11 +63,6 @@ def _move_in(folder: Path, root: Path) -> None:
     except OSError:
         if not (root / folder.name).is_dir():  # if it is there, another process unpacked it first
             raise
-
-
-def _staging(root: Path) -> TemporaryDirectory:
-    root.mkdir(parents=True, exist_ok=True)
-    return TemporaryDirectory(prefix=".fetching-", dir=root)
 
 
 def _by_hand(remote: Remote, root: Path) -> str:

@@ -14,5 +14,5 @@ class VisDACDataModule(BenchmarkDataModule):
     benchmark = Benchmark("VisDA-C", "visda.txt", SIZES, ARCHIVES, {"synthetic": "train", "real": "validation"})
 
     def _domain_entries(self, domain: str) -> list[Entry]:
-        list_file = self._folder(domain) / "image_list.txt"  # which tells what is missing
+        list_file = self._folder(domain) / "image_list.txt"  # with the list, missing images can be named
         return self._listed_entries(list_file) if list_file.is_file() else super()._domain_entries(domain)
