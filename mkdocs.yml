@@ -41,6 +41,7 @@ nav:
       - wandb.md
   - Methods:
       - choosing.md
+      - methods/consensus.md
       - methods/source.md
       - methods/shot.md
       - methods/aad.md
@@ -64,6 +65,7 @@ nav:
       - api/methods.md
       - api/data.md
       - api/callbacks.md
+      - api/target.md
       - api/functional.md
       - api/experiments.md
       - code.md

@@ -15,10 +15,10 @@ from pathlib import Path
 
 import torch
 
-from sfda_lightning import EBPR, SHOT, AaD, Classifier, CRCo, Views, adapt, predict
-from sfda_lightning.target.guides import DINOV2_SMALL, GuideUnavailableError
+from sfda_lightning import EBPR, SHOT, AaD, Classifier, Consensus, CRCo, Views, adapt, predict
+from sfda_lightning.target.guides import SIGLIP2, GuideUnavailableError
 
-METHODS = {"shot": SHOT, "aad": AaD, "crco": CRCo, "ebpr": EBPR}
+METHODS = {"consensus": Consensus, "shot": SHOT, "aad": AaD, "crco": CRCo, "ebpr": EBPR}
 
 
 def make_parser():
@@ -43,8 +43,12 @@ def make_parser():
     add("--std", type=float, nargs=3, metavar="X")
 
     add = parser.add_argument_group("adaptation").add_argument
-    add("--method", choices=METHODS, default="shot", help="(default: shot)")
-    add("--guide", default=DINOV2_SMALL, help="a timm encoder, or 'none' (default: %(default)s)")
+    add("--method", choices=METHODS, help="(default: consensus, or shot with no guide)")
+    add(
+        "--guide",
+        default=SIGLIP2,
+        help="a CLIP-like model of transformers, a timm encoder, or 'none' (default: %(default)s)",
+    )
     add("--epochs", type=int, metavar="N")
     add("--present", nargs="+", metavar="CLASS", help="the classes in the folder, if you know them")
     add("--flip", action=argparse.BooleanOptionalAction, default=False, help="mirror images, if that changes no class")
@@ -89,8 +93,8 @@ def main(arguments=None):
             from lightning.pytorch.loggers import WandbLogger
 
             options |= {"logger": WandbLogger(project=args.wandb), "upload_images": args.upload_images}
-        guide = None if args.guide.lower() == "none" or args.method == "aad" else args.guide
-        options |= {"method": METHODS[args.method], "guide": guide, "views": Views(flip=args.flip)}
+        guide = None if args.guide.lower() == "none" else args.guide
+        options |= {"method": METHODS.get(args.method), "guide": guide, "views": Views(flip=args.flip)}
         adapt(model, args.images, args.out, overwrite=args.overwrite, **options)
     print(f"Wrote {args.out}")
 

@@ -1,7 +1,7 @@
 """Source-free domain adaptation for image classifiers, on PyTorch Lightning."""
 
 from sfda_lightning.adaptation import adapt, predict
-from sfda_lightning.methods import EBPR, SHOT, AaD, CRCo, Method, SourceModel
+from sfda_lightning.methods import EBPR, SHOT, AaD, Consensus, CRCo, Method, SourceModel
 from sfda_lightning.models import Classifier
 from sfda_lightning.outputs import Outputs, Step
 from sfda_lightning.views import Views
@@ -12,6 +12,7 @@ __all__ = [
     "AaD",
     "CRCo",
     "Classifier",
+    "Consensus",
     "Method",
     "Outputs",
     "SourceModel",

@@ -22,19 +22,20 @@ from sfda_lightning.data.names import match_names
 from sfda_lightning.files import claimed
 from sfda_lightning.hardware import fast_precision
 from sfda_lightning.identity import identity
-from sfda_lightning.methods import SHOT, Method
+from sfda_lightning.methods import SHOT, Consensus, Method
 from sfda_lightning.models import Classifier
 from sfda_lightning.options import check_positive
 from sfda_lightning.outputs import Outputs
 from sfda_lightning.reporting import Report, write_predictions
 from sfda_lightning.resuming import as_list, exit_on_sigterm, fit_or_resume, resumable_trainer
-from sfda_lightning.target.guides import DINOV2_SMALL
+from sfda_lightning.target.guides import SIGLIP2, GuideModel
 from sfda_lightning.workshop import MODEL, PREDICTIONS, REPORT, RESULTS, UNFINISHED, Workshop, refuse_replacing
 
 Images = str | Path | DomainDataModule
 C = TypeVar("C", bound=L.Callback)
 SKIP_IMAGES = {"limit_predict_batches": 1.0, "fast_dev_run": False}  # Trainer options, unless they have these values
 ONLY_WATCH = ("logger", "log_every_n_steps", "enable_progress_bar", "enable_model_summary", "profiler")
+FEWEST_STEPS = 30  # that Consensus needs to learn its labels
 log = logging.getLogger(__name__)
 
 
@@ -59,9 +60,9 @@ def adapt(
     images: Images,
     out: str | Path,
     *,
-    method: Callable[..., Method] = SHOT,
-    guide: Guide | str | None = DINOV2_SMALL,
-    epochs: int = 5,
+    method: Callable[..., Method] | None = None,
+    guide: Guide | GuideModel | str | None = SIGLIP2,
+    epochs: int | None = None,
     overwrite: bool = False,
     logger: Logger | None = None,
     upload_images: bool = False,
@@ -76,14 +77,15 @@ def adapt(
         model: A Classifier, its file, or a network that `Classifier.wrap` needs no arguments for.
         images: A folder, or a DataModule. Sub-folders named after classes give the report its accuracies.
         out: The folder for the results.
-        method: A method's class.
-        guide: The frozen encoder that pseudo-labels come from, or None for none. It is downloaded at its first use.
-        epochs: Passes over the images.
+        method: A method's class. None is `Consensus`, or `SHOT` if there is no guide.
+        guide: The frozen model that helps decide the labels, or None for none. It is downloaded at its first use.
+            A method without pseudo-labels does not use it.
+        epochs: Passes over the images. None is 5, or for `Consensus` 10, and more on a small set.
         overwrite: Whether to replace an earlier result in `out`.
         logger: Any Lightning logger. A `WandbLogger` gets the report and the model too.
         upload_images: Whether W&B also gets thumbnails and file names.
         trainer_options: For the Trainer, which takes one device.
-        options: For the method, such as `prior`, `views` or `lr`.
+        options: For the method, such as `descriptions`, `prior`, `views` or `lr`.
     """
     check_positive(epochs=epochs)
     out = Path(out).expanduser()
@@ -94,18 +96,21 @@ def adapt(
         _refuse_replacing_source(model, results)
         # Where there is unfinished work, the files may be this call's own. The workshop can tell.
         refuse_replacing(results, overwrite or (out / UNFINISHED).exists())
-        module = method(_classifier(model), **{"guide": guide, "optimizer": "relative", "seed": 0} | options)
-        data = _datamodule(images, module.model)
+        module = _method(method, _classifier(model), guide, options, as_list((trainer_options or {}).get("callbacks")))
+        data = _datamodule(images, module.model, 32 if isinstance(module, Consensus) else 64)
         data.bind(module.model, module.setting)
 
+        steps = max(1, data.num_images // data.batch_size)
+        epochs = epochs or (max(10, -(-FEWEST_STEPS // steps)) if isinstance(module, Consensus) else 5)
         # Logging a step waits for the device, but a short run should still have a curve.
-        log_interval = min(50, max(1, data.num_images // data.batch_size))
-        defaults = {"max_epochs": epochs, "logger": logger or False, "log_every_n_steps": log_interval}
+        defaults = {"max_epochs": epochs, "logger": logger or False, "log_every_n_steps": min(50, steps)}
         settings = _trainer_settings(module.model, defaults | (trainer_options or {}))
         _callback(settings, LabelFreeScores)
         guard = _callback(settings, CollapseGuard)
         workshop = Workshop(out, _run_name(module, data, settings), overwrite)
         trainer = resumable_trainer(workshop.checkpoint, **settings)
+        if hasattr(module, "guide") and not workshop.checkpoint.exists():
+            module.guide.model.preprocessing  # noqa: B018 (a guide that cannot be had says so before any work)
         before = _outputs(trainer, module, data)
         with suppress(NonFiniteError), warnings.catch_warnings():  # the guard has gone back to sound weights
             warnings.filterwarnings("ignore", ".*does not have many workers")
@@ -171,15 +176,27 @@ def _classifier(model: Classifier | nn.Module | str | Path) -> Classifier:
         raise ValueError(f"Call Classifier.wrap(model, classes, ...) first. {error}") from error
 
 
-def _datamodule(images: Images, model: Classifier | None = None) -> DomainDataModule:
+def _method(
+    kind: Callable[..., Method] | None, model: Classifier, guide: Any, options: dict[str, Any], callbacks: list[Any]
+) -> Method:
+    kind = kind or (SHOT if guide is None else Consensus)
+    options = {"optimizer": "relative", "seed": 0} | options
+    module = kind(model, guide=guide, **options)
+    labelled = any(isinstance(part, State) and part.role == "labels" for part in (*vars(module).values(), *callbacks))
+    return module if labelled or guide is None else kind(model, guide=None, **options)
+
+
+def _datamodule(images: Images, model: Classifier | None = None, batch_size: int = 64) -> DomainDataModule:
     """The images as they are now. Sub-folders are labels if one is named after a class of `model`."""
     if isinstance(images, DomainDataModule):
         images.prepare_data()  # the images are listed before a Trainer would fetch them
         images.relist()
         return images
-    if model is not None and match_names((labelled := ImageFolderDataModule(images)).classes, model.classes):
+    if model is not None and match_names(
+        (labelled := ImageFolderDataModule(images, batch_size=batch_size)).classes, model.classes
+    ):
         return labelled
-    return ImageFolderDataModule(images, labels=False)
+    return ImageFolderDataModule(images, labels=False, batch_size=batch_size)
 
 
 def _trainer_settings(model: Classifier, options: dict[str, Any]) -> dict[str, Any]:

@@ -52,11 +52,11 @@ def no_report(monkeypatch):
     monkeypatch.setattr("sfda_lightning.adaptation.Report.notes", [], raising=False)
 
 
-@pytest.mark.parametrize("method", [SHOT, AaD, CRCo, EBPR])
+@pytest.mark.parametrize("method", [None, SHOT, AaD, CRCo, EBPR])
 def test_it_writes_a_model_that_gives_its_predictions(photos, out, method):
     (photos / "000.png").rename(photos / "é, <b>.png")
     source = copy.deepcopy(toy_model().state_dict())
-    result = run(photos, out, method=method, guide=None if method is AaD else toy_guide())
+    result = run(photos, out, method=method, guide=toy_guide())
     assert {path.name for path in out.iterdir()} == RESULTS
     assert [row.path for row in read_predictions(out / "predictions.csv")] == sorted(p.name for p in photos.iterdir())
     predict(out / "model.safetensors", photos, out / "again.csv")
@@ -342,7 +342,7 @@ def test_a_users_plugins_and_checkpoints_stand_beside_ours(tmp_path, photos, out
 
     interrupt(photos, out, **options())
     assert steps_of(photos, out, **options()) == [3]
-    assert SHOT.load_from_checkpoint(max((tmp_path / "own", guide=None).iterdir()))
+    assert SHOT.load_from_checkpoint(max((tmp_path / "own").iterdir()), guide=None)
 
 
 @pytest.mark.parametrize("lr", [100.0, 1e30])
@@ -373,7 +373,7 @@ def test_wandb_gets_curves_and_the_model_but_no_photo(tmp_path, photos, out, mon
     logged = OfflineRun(tmp_path)
     assert len(logged.logged("scores/v_measure")) == 3
     assert logged.config["guide"] == {"image_size": 8, "classes": ["MeanColour"]}
-    assert (logged.config["lr"], logged.config["weight_decay"], logged.config["label_weight"]) == (0.03, 0, 1)
+    assert (logged.config["lr"], logged.config["weight_decay"]) == (0.03, 0)
     [files] = [logged.artifacts[name] for name, kind in logged.artifact_types.items() if kind == "model"]
     assert files["model.safetensors"].read_bytes() == (out / "model.safetensors").read_bytes()
     assert not any(name.endswith(".html") or b"000.png" in file.read_bytes() for name, file in logged.uploads().items())

@@ -17,7 +17,9 @@ from torch.utils.data import TensorDataset
 import sfda_lightning
 from sfda_lightning import SHOT, Classifier
 from sfda_lightning.data import Office31DataModule, OfficeHomeDataModule
+from sfda_lightning.target import ImageTextGuide
 from sfda_lightning.testing.toys import CLASSES, toy_data, toy_images, toy_model
+from tests.toy_guide import Reads
 
 ROOT = Path(__file__).parents[1]
 SAMPLE = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
@@ -87,6 +89,10 @@ def workspace(tmp_path, monkeypatch, write_photos):
         return create_model(name if name.startswith("resnet18") else "test_resnet", num_classes=num_classes)
 
     monkeypatch.setattr(timm, "create_model", create_tiny)
+
+    stand_in = {"preprocessing": Reads().preprocessing, "embed": lambda _, images: Reads().embed(images)}
+    for name, value in (stand_in | {"vote": lambda _, *arguments: Reads().vote(*arguments)}).items():
+        monkeypatch.setattr(ImageTextGuide, name, value)
 
     photos = sorted(write_photos(Path("photos"), 6).iterdir())
     write_photos(Path("new-photos"), 3)

@@ -10,8 +10,9 @@ from cuts import cut
 from domains import Source
 
 from sfda_lightning import predict
+from sfda_lightning.callbacks import Guide
 from sfda_lightning.reporting import read_predictions
-from tests.toy_guide import toy_guide
+from tests.toy_guide import Reads
 
 FILES = [Path(f"class{name}", f"{number}.jpg") for name in range(31) for number in range(20)]
 
@@ -34,12 +35,15 @@ def test_the_tail_and_the_unknown_share():
     assert (len(files), sum(file.parent.name not in known for file in files)) == (300, 60)
 
 
-def test_the_table_shows_gains_and_gaps(tmp_path, capsys):
-    job = ledger.Job("office31", "amazon:webcam", "long tail", 0, 0, "shot", 800, 5)
-    ledger.add(tmp_path / "stress.csv", job, ledger.Result(50, 50.0, 75.0, 1))
+def test_the_table_shows_losses_and_gaps(tmp_path, capsys):
+    job = ledger.Job("office31", "amazon:webcam", "long tail", 0, 0, "shot", "real", 800, 0, "resnet18.tv_in1k 112 10")
+    ledger.add(tmp_path / "stress.csv", job, ledger.Result(50, 50.0, 45.0, "", 1, 0))
     stress.main(f"--roots office31 --out {tmp_path} --rows shot aad --table-only".split())
-    cells = [cell.strip() for cell in capsys.readouterr().out.splitlines()[-1].split("|")[1:-1]]
-    assert cells == ["office31 amazon → webcam", "long tail", "50", "50.0", "+25.0", "–"]
+    case, _, lost = (
+        [cell.strip() for cell in line.split("|")[1:-1]] for line in capsys.readouterr().out.splitlines()[2:]
+    )
+    assert case == ["office31 amazon → webcam", "long tail", "50", "50.0", "45.0", "–"]
+    assert lost[-2:] == ["1 of 1", "0 of 0"]
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -48,12 +52,18 @@ def test_each_kind_of_row_starts_from_the_source_models_score(tmp_path, write_ph
     photos = write_photos(tmp_path / "toy/b", labelled=True, seed=1)
     monkeypatch.setattr("torch.cpu._is_avx512_bf16_supported", lambda: True)  # and the model is too small for it
     monkeypatch.setitem(stress.SOURCES, "toy", Source("test_resnet", 16, 2))
-    monkeypatch.setattr(stress, "Guide", toy_guide)
-    options = f"--roots {tmp_path}/toy --out {tmp_path}/runs --tasks a:b --epochs 1 --rows adapt shot"
+    monkeypatch.setattr(stress, "Guide", lambda _, cache: Guide(Reads(), cache=cache))
+    options = (
+        f"--roots {tmp_path}/toy --out {tmp_path}/runs --tasks a:b --epochs 1 --rows adapt shot-guided names labels"
+    )
     stress.main([*options.split(), "--cases", "whole target"])
 
     [model] = tmp_path.glob("runs/sources/*.safetensors")
     predict(model, photos, out=tmp_path / "source.csv")
     right = sum(Path(path).parent.name == name for path, name, _ in read_predictions(tmp_path / "source.csv"))
     results = ledger.read(tmp_path / "runs/stress.csv").values()
-    assert [(result.images, result.before) for result in results] == [(24, round(100 * right / 24, 2))] * 2
+    assert [(result.images, result.before) for result in results] == [(24, round(100 * right / 24, 2))] * 4
+
+    monkeypatch.setattr("lightning.Trainer.fit", pytest.fail)  # the untrained rows now need no network
+    stress.main([*options.split(), "--cases", "whole target"])
+    assert list(ledger.read(tmp_path / "runs/stress.csv").values()) == list(results)

@@ -1,6 +1,10 @@
+import torch
+
 from sfda_lightning.callbacks import Guide
+from sfda_lightning.functional.consensus import Votes
 from sfda_lightning.models import Preprocessing
 from sfda_lightning.target import GuideModel
+from sfda_lightning.testing.toys import CLASSES
 
 
 class MeanColour(GuideModel):
@@ -17,9 +21,18 @@ class MeanColour(GuideModel):
         return {"image_size": self.preprocessing.image_size}
 
 
+class Reads(MeanColour):
+    """Also knows the names of the three colours. A grey image fits none of them better than a generic caption."""
+
+    def vote(self, embeddings, names):
+        self.read = list(names)
+        meanings = torch.tensor([[name == colour for colour in CLASSES] for name in names]).float()
+        return Votes(20 * (embeddings - embeddings.mean(1, keepdim=True)) @ meanings.T, torch.zeros(len(embeddings)))
+
+
 def toy_guide(image_size=8, **options):
     return Guide(MeanColour(image_size), **options)
 
 
 def guided(method, model, **options):
-    return method(model, **{"guide": MeanColour()} | options)
+    return method(model, **{"guide": Reads()} | options)

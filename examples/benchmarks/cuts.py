@@ -24,6 +24,8 @@ def cut(files, name, task, most, draw=0, known=()):
     elif name == "fifth unknown":
         ours = [file for file in files if file.parent.name in known]
         groups = [ours, [file for file in files if file.parent.name not in known][: len(ours) // 4]]
+    elif name == "nothing unknown":
+        groups = [group for group in groups if group[0].parent.name in known]
     elif name == "60 images":
         groups = [files[:60]]
     elif name == "one class":

@@ -18,17 +18,21 @@ class Job(NamedTuple):
     draw: int
     seed: int
     row: str
+    names: str
     most: int
     epochs: int
+    models: str
 
 
 class Result(NamedTuple):
-    """How many images there were, and the accuracies in percent."""
+    """How many images there were, and the scores in percent."""
 
     images: int
     before: float
     after: float
+    later: str  # on the tree's domain "later", if it has one
     uneven: int
+    noted: int
 
 
 def _typed(kind, line):
@@ -48,20 +52,29 @@ def add(path, job, result):
         write_csv(path, [Job._fields + Result._fields, *sorted(job + result for job, result in results.items())])
 
 
-def gains(results, rows):
-    """A line for each task and case, with the points that each row gained, as a mean over draws and seeds."""
-    lines = defaultdict(lambda: defaultdict(list))
+def table(results, rows):
+    """A line for each task and case, as a mean over draws and seeds. Then the mean of all, and how many cases lost."""
+    lines = defaultdict(dict)
     for job, result in results.items():
-        lines[f"{job.tree} {job.task.replace(':', ' → ')}", job.case][job.row].append(result)
-    table = [["Task", "Case", "Images", "Source", *rows]]
-    for line, by_row in lines.items():
-        first = next(iter(by_row.values()))
-        images, before = fmean(it.images for it in first), fmean(it.before for it in first)
-        table.append([*line, round(images), f"{before:.1f}", *(_gain(by_row[row]) for row in rows)])
-    return markdown_table(table, labels=2)
+        lines[f"{job.tree} {job.task.replace(':', ' → ')}", job.case][job] = result
+    cells = [["Task", "Case", "Images", "Source", *rows]]
+    for line, found in (lines | {("Mean", ""): results} if results else {}).items():
+        images, before = fmean(it.images for it in found.values()), fmean(it.before for it in found.values())
+        cells.append([*line, round(images), f"{before:.1f}", *(_mean(of_row(found, row)) for row in rows)])
+    cells.append(["Over 2 points lost", "", "", "", *(_lost(of_row(results, row)) for row in rows)])
+    return markdown_table(cells, labels=2)
 
 
-def _gain(results):
+def of_row(results, row):
+    return [result for job, result in results.items() if job.row == row]
+
+
+def _mean(results):
+    """= marks runs that took the shares to be equal."""
     if not results:
         return "–"
-    return f"{fmean(it.after - it.before for it in results):+.1f}" + " =" * (not any(it.uneven for it in results))
+    return f"{fmean(it.after for it in results):.1f}" + " =" * (not any(it.uneven for it in results))
+
+
+def _lost(results):
+    return f"{sum(it.after < it.before - 2 for it in results)} of {len(results)}"

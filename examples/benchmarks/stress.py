@@ -1,92 +1,117 @@
 """What adaptation gains or loses, on any tree of `<domain>/<class>/`, whole and cut unevenly.
 
-  python examples/benchmarks/stress.py --roots data/office31 --tasks amazon:webcam webcam:dslr
-  python examples/benchmarks/stress.py --roots data/shifts/* --tasks source:target --cases "whole target"
+  python examples/benchmarks/stress.py --roots data/office31 --rows names labels --draws 0 1 2
+  python examples/benchmarks/stress.py --roots data/shifts/* --tasks source:target --cases "whole target" --rows adapt
 
-Each case is a flat folder, under names that say nothing. Results are added to OUT/stress.csv as they come, and the same
-command skips what is done, so use a new --out after changing a method.
+Each case is a flat folder, under names that say nothing. The rows "names" and "labels" train nothing: they score the
+guide's reading of the class names, and the consensus. They are worked out afresh each time, from cached outputs.
+Results go to OUT/stress.csv as they come. A training that is there is skipped, so use a new --out after a change.
 """
 
 import argparse
 import hashlib
 import logging
+import random
 import tempfile
-from functools import partial
+from dataclasses import replace
 from itertools import product
 from pathlib import Path
 
 import ledger
+import torch
 from cuts import CUTS, cut
 from domains import SOURCES, Source, domain, source_model, trainer
 from ledger import Job, Result
+from rows import ROWS, UNTRAINED, answer
 
-from sfda_lightning import EBPR, SHOT, AaD, CRCo, Outputs, adapt
+from sfda_lightning import Method, Outputs
 from sfda_lightning.callbacks import Guide
 from sfda_lightning.data import ImageFolderDataModule
+from sfda_lightning.functional.metrics import accuracies
 
-CASES = ("no shift", *CUTS, "fifth unknown")
-METHODS = {"shot": SHOT, "aad": AaD, "crco": CRCo, "ebpr": EBPR}
-METHODS |= {f"{name}-uniform": partial(method, prior="uniform") for name, method in METHODS.items()}
-ROWS = ("adapt", *METHODS)
-
-
-def predictions(job, model, data, out, folder):
-    """The predictions before and after, and whether the method took the classes to be uneven."""
-    if job.row == "adapt":
-        options = {"guide": Guide(cache=out / "guides"), "trainer_options": {"enable_progress_bar": False}}
-        result = adapt(model, data, folder / "out", epochs=job.epochs, seed=job.seed, **options)
-        return result.before.predictions, result.after.predictions, result.method.census.uneven
-    method, fitter = METHODS[job.row](model, seed=job.seed), trainer(model, max_epochs=job.epochs)
-    before = Outputs.join(fitter.predict(method, data))
-    fitter.fit(method, data)
-    return before.predictions, Outputs.join(fitter.predict(method, data)).predictions, method.census.uneven
+# Their source model knows two fifths of the classes. The last two run with setting="open".
+OPEN = ("fifth unknown", "open set", "nothing unknown")
+CASES = ("no shift", *CUTS, *OPEN)
 
 
-def measure(root, job, out):
+def renamed(classes, names, chance):
+    if names == "numbered":
+        return [f"class_{number}" for number in range(len(classes))]
+    return chance.sample(classes, len(classes)) if names == "shuffled" else classes
+
+
+def score(case, predictions, truth, classes):
+    """In percent: HOS in an open set, the share that is kept where nothing is unknown, and else the accuracy."""
+    if case == "open set":
+        value = accuracies(predictions, truth, classes, True)["hos"]
+    else:
+        value = (predictions < classes if case == "nothing unknown" else predictions == truth)[truth < classes]
+    return round(100 * float(value.float().mean()), 2)
+
+
+def measure(root, job, source, guide, out):
     start, target = job.task.split(":")
-    source = SOURCES.get(start) or SOURCES.get(root.name, Source())
-    known = round(0.4 * len(domain(root, start).classes)) if job.case == "fifth unknown" else None
+    known = round(0.4 * len(domain(root, start).classes)) if job.case in OPEN else None
     model = source_model(root, start, source, job.seed, out, known)
+    classes = model.classes
+    model.classes = renamed(classes, job.names, random.Random(f"{job.task} {job.draw}"))
+
+    def truth(files):
+        names = (file.resolve().parent.name for file in files)
+        return torch.tensor([classes.index(name) if name in classes else len(classes) for name in names])
+
     if job.case == "no shift":
         files = domain(root, start, holdout=source.holdout).files
     else:
-        files = cut(domain(root, target).files, job.case, job.task, job.most, job.draw, model.classes)
-    with tempfile.TemporaryDirectory() as folder:
-        (flat := Path(folder, "images")).mkdir()
+        files = cut(domain(root, target).files, job.case, job.task, job.most, job.draw, classes)
+    with tempfile.TemporaryDirectory() as scratch:
+        (flat := Path(scratch, "images")).mkdir()
         for file in files:
             name = hashlib.sha256(file.relative_to(root).as_posix().encode()).hexdigest()
             (flat / f"{name}{file.suffix}").symlink_to(file)
         data = ImageFolderDataModule(flat)
-        *outputs, uneven = predictions(job, model, data, out, Path(folder))
-        truth = [file.readlink().parent.name for file in data.files]
-    right = (sum(model.classes[at] == name for at, name in zip(each, truth, strict=True)) for each in outputs)
-    scored = sum(name in model.classes for name in truth)
-    return Result(len(files), *(round(100 * count / scored, 2) for count in right), int(uneven))
+        found = answer(job, model, data, guide, "open" if job.case in OPEN[1:] else "closed", out, Path(scratch))
+        before, after = (score(job.case, each, truth(data.files), len(classes)) for each in found[:2])
+    later = ""
+    if found.model and job.case == "whole target" and (root / "later").is_dir():
+        data = domain(root, "later", labels=False)
+        outputs = Outputs.join(trainer(model).predict(Method(found.model), data))
+        later = score(job.case, outputs.predictions, truth(data.files), len(classes))
+    return Result(len(files), before, after, str(later), int(found.uneven), int(found.noted))
 
 
 def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     add = parser.add_argument
     add("--roots", nargs="+", type=lambda path: Path(path).absolute(), required=True, metavar="TREE")
-    add("--out", type=Path, default=Path("runs"))
+    add("--out", type=Path, default=Path("runs"), help="(default: runs)")
     add("--tasks", nargs="+", default=["amazon:webcam", "webcam:dslr"], metavar="SOURCE:TARGET")
-    add("--cases", nargs="+", default=CASES, choices=CASES)
-    add("--rows", nargs="+", default=ROWS, choices=ROWS)
+    add("--cases", nargs="+", default=CUTS, choices=CASES)
+    add("--rows", nargs="+", default=UNTRAINED, choices=ROWS)
     add("--draws", nargs="+", type=int, default=[0], metavar="N", help="each picks other classes and images")
-    add("--seeds", nargs="+", type=int, default=[0])
-    add("--epochs", type=int, default=5)
+    add("--seeds", nargs="+", type=int, default=[0], help="each has its own source model")
+    add("--names", default="real", choices=("real", "numbered", "shuffled"), help="the source model's class names")
+    add("--epochs", type=int, default=0, help="(default: each row's own)")
     add("--most", type=int, default=800, metavar="N", help="cut the cases from a sample of this size (default: 800)")
+    add("--guide", help="(default: adapt's)")
+    add("--backbone", help="for the source models; see domains.py for the defaults")
+    add("--image-size", type=int)
+    add("--source-epochs", type=int)
     add("--table-only", action="store_true", help="run nothing, and show the results that are there")
     args = parser.parse_args(arguments)
 
-    path, results = args.out / "stress.csv", {}
-    for root, *choice in product(args.roots, args.tasks, args.cases, args.draws, args.seeds, args.rows):
-        job = Job(root.name, *choice, args.most, args.epochs)
-        if not args.table_only and job not in ledger.read(path):
-            ledger.add(path, job, measure(root, job, args.out))
+    given = {"backbone": args.backbone, "image_size": args.image_size, "epochs": args.source_epochs}
+    path, guide, results = args.out / "stress.csv", Guide(args.guide, cache=args.out / "guides"), {}
+    for root, task, *choice in product(args.roots, args.tasks, args.cases, args.draws, args.seeds, args.rows):
+        source = SOURCES.get(task.split(":")[0]) or SOURCES.get(root.name, Source())
+        source = replace(source, **{name: value for name, value in given.items() if value})
+        models = f"{source.backbone} {source.image_size} {source.epochs} {args.guide or ''}".strip()
+        job = Job(root.name, task, *choice, args.names, args.most, args.epochs, models)
+        if not args.table_only and (job.row in UNTRAINED or job not in ledger.read(path)):
+            ledger.add(path, job, measure(root, job, source, guide, args.out))
         if result := ledger.read(path).get(job):
             results[job] = result
-    print(ledger.gains(results, args.rows))
+    print(ledger.table(results, args.rows))
 
 
 if __name__ == "__main__":

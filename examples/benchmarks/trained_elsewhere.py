@@ -24,7 +24,7 @@ from torchvision.datasets import ImageFolder
 
 from sfda_lightning import Classifier, adapt
 from sfda_lightning.hardware import fast_precision
-from sfda_lightning.target.guides import DINOV2_SMALL
+from sfda_lightning.target.guides import SIGLIP2
 
 NORMALISATION = {"mean": IMAGENET_DEFAULT_MEAN, "std": IMAGENET_DEFAULT_STD}
 
@@ -90,7 +90,7 @@ def main(arguments=None):
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--image-size", type=int, default=112)
     parser.add_argument("--source-epochs", type=int, default=3)
-    parser.add_argument("--guide", default=DINOV2_SMALL, help="a timm name, or none")
+    parser.add_argument("--guide", default=SIGLIP2, help="a guide's name, or none")
     parser.add_argument("--lr", type=float, help="for adapt, in place of its default")
     options = parser.parse_args(arguments)
 

@@ -4,7 +4,7 @@ from sfda_lightning.callbacks.bank import MemoryBank
 from sfda_lightning.callbacks.census import Census
 from sfda_lightning.callbacks.collapse import CollapseGuard
 from sfda_lightning.callbacks.guide import Guide
-from sfda_lightning.callbacks.labels import CentroidLabels, Prototypes, PseudoLabels
+from sfda_lightning.callbacks.labels import CentroidLabels, Prototypes, PseudoLabels, SoftLabels
 from sfda_lightning.callbacks.queue import Queue
 from sfda_lightning.callbacks.scores import LabelFreeScores
 from sfda_lightning.callbacks.statistics import FixedStatistics
@@ -15,7 +15,7 @@ from sfda_lightning.fit.evaluation import Evaluation
 from sfda_lightning.fit.guard import FiniteGuard, NonFiniteError
 from sfda_lightning.fit.history import History
 from sfda_lightning.fit.memory import MemoryReuse
-from sfda_lightning.fit.state import Reader, State
+from sfda_lightning.fit.state import Reader, State, Watcher
 from sfda_lightning.fit.target_pass import TargetPass
 from sfda_lightning.target.guides import GuideUnavailableError
 
@@ -39,7 +39,9 @@ __all__ = [
     "PseudoLabels",
     "Queue",
     "Reader",
+    "SoftLabels",
     "State",
     "TargetPass",
     "TransportLabels",
+    "Watcher",
 ]

@@ -1,5 +1,6 @@
 """Stops a run that has collapsed, and goes back to the last sound model."""
 
+import math
 from typing import Any
 
 from lightning import Trainer
@@ -8,7 +9,7 @@ from torch import Tensor
 from sfda_lightning.fit.guard import NonFiniteError
 from sfda_lightning.fit.state import Host, Watcher
 from sfda_lightning.functional.scores import effective_number
-from sfda_lightning.target import Target
+from sfda_lightning.target import Assumptions, Target
 
 
 class CollapseGuard(Watcher):
@@ -16,15 +17,18 @@ class CollapseGuard(Watcher):
 
     `method.model` then gets back the weights of `sound_step`, the last that passed; 0 is the source model.
 
+    The reference is the first `best_guess` at the labels: the source model's, or a guide's consensus.
+
     Args:
-        min_agreement: The least share of the source model's more confident half of predictions that must survive.
-        min_spread: The least effective number of predicted classes, as a share of that half's or the prior's,
-            whichever is lower.
+        min_agreement: The least agreement with the reference's more confident half, as a share of the best so far.
+        min_spread: The least effective number of predicted classes, as a share of the lowest of that half's, the
+            prior's and the best so far.
     """
 
     role = "collapse_guard"
     source_confidences: Tensor
     source_predictions: Tensor
+    best_agreement, best_spread = 1.0, math.inf
 
     def __init__(self, min_agreement: float = 0.5, min_spread: float = 0.6) -> None:
         super().__init__()
@@ -38,8 +42,13 @@ class CollapseGuard(Watcher):
         self.cause = None
         self._keep(method)
 
+    def needs_renormalised(self, assumptions: Assumptions) -> bool:
+        return True
+
     def refresh(self, target: Target, method: Any = None) -> None:
-        self.source_confidences, self.source_predictions = target.probabilities.max(1)
+        self.source_confidences, self.source_predictions = target.best_guess.max(1)
+        self.best_agreement = self.best_spread = 0.0
+        self._fault(target)
 
     def on_train_start(self, trainer: Trainer, method: Any) -> None:
         trainer.should_stop |= self.cause is not None  # resumed after the collapse
@@ -62,12 +71,13 @@ class CollapseGuard(Watcher):
         # The less confident half holds most mistakes, and so most of the classes that are not there.
         confident = self.source_confidences >= self.source_confidences.median()
         agreement = float((target.predictions == self.source_predictions)[confident].float().mean())
-        if agreement < self.min_agreement:
-            return f"it kept only {agreement:.0%} of the source model's more confident predictions"
+        if agreement < self.min_agreement * self.best_agreement:
+            return f"it kept only {agreement:.0%} of the more confident predictions that it started from"
         counts = (target.predictions.bincount(), self.source_predictions[confident].bincount(), target.prior)
         spread, *expected = (float(effective_number(count)) for count in counts)
-        if spread < self.min_spread * min(expected):
-            return f"its predictions fell into about {spread:.0f} classes, from {expected[0]:.0f}"
+        if spread < self.min_spread * (least := min(*expected, self.best_spread)):
+            return f"its predictions fell into about {spread:.0f} classes, from {least:.0f}"
+        self.best_agreement, self.best_spread = max(self.best_agreement, agreement), max(self.best_spread, spread)
         return None
 
     def _keep(self, method: Host) -> None:
@@ -78,4 +88,5 @@ class CollapseGuard(Watcher):
         method.model.load_state_dict(self.sound_weights)
 
     def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {name: getattr(self, name) for name in ("cause", "sound_step", "sound_weights")}
+        names = ("cause", "sound_step", "sound_weights", "best_agreement", "best_spread")
+        return super().state_dict() | {name: getattr(self, name) for name in names}

@@ -1,4 +1,4 @@
-"""A frozen model whose view of the target decides the pseudo-labels."""
+"""A frozen model that helps decide the pseudo-labels."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -9,55 +9,104 @@ from lightning import Trainer
 from torch import Tensor
 
 from sfda_lightning.fit.embeddings import EmbeddingCache
-from sfda_lightning.fit.state import Clock, Host, Reader
-from sfda_lightning.target import GuideModel, Target, TimmGuide
-from sfda_lightning.target.guides import DINOV2_SMALL
+from sfda_lightning.fit.state import Host, Reader
+from sfda_lightning.functional.consensus import Verdict, consensus
+from sfda_lightning.target import Assumptions, GuideModel, ImageTextGuide, Target, TimmGuide
+from sfda_lightning.target.guides import DINOV2_SMALL, SIGLIP2
+
+CAUSES = {
+    "meaningless": "the guide sees nothing in these images that they name. `descriptions=` can say what each class is.",
+    "contradicted": "the source model contradicts the guide's reading of them. Check that they are in the order of its "
+    "logits. If they are, the guide may misread them, and `descriptions=` can say what each class is.",
+}
 
 
 class Guide(Reader):
-    """Embeds the target once with a frozen model. Only the centred unit `features` are kept, and checkpointed.
+    """Labels the target once, by the `consensus` of the source model, the class names and a frozen model's `features`.
+
+    `note` says why the names were set aside, if they were. A checkpoint holds all this, and not the frozen model.
 
     Args:
-        name: Any timm model, or a `GuideModel` of your own.
-        image_size: The size that a timm model sees, whatever the adapting model's.
-        weights: A file of its weights, in place of a download.
+        name: A CLIP-like model of transformers, by its name on the hub or its folder; a timm model; or a `GuideModel`.
+            None is SigLIP 2, or DINOv2-small if `image_size` or `weights` is given.
+        image_size: The size that a timm model sees, whatever the adapting model's. None is 224.
+        weights: A file of a timm model's weights, in place of a download.
         cache: A folder in which embeddings are kept for later runs on the same images, or on some of them.
     """
 
     role = "guide"
+    once = True
     features: Tensor
+    consensus: Tensor
+    known: Tensor
+    note: str | None = None
 
     def __init__(
         self,
-        name: str | GuideModel = DINOV2_SMALL,
-        image_size: int = 224,
+        name: str | Path | GuideModel | None = None,
+        image_size: int | None = None,
         weights: str | Path | None = None,
         cache: str | Path | None = None,
     ) -> None:
         super().__init__()
-        self.model = name if isinstance(name, GuideModel) else TimmGuide(name, image_size, weights)
-        self._cache = EmbeddingCache(cache)
+        for_timm, self._cache = bool(image_size or weights), EmbeddingCache(cache)
+        name = name or (DINOV2_SMALL if for_timm else SIGLIP2)
+        if isinstance(name, str) and "/" not in name.removeprefix("timm/") and (for_timm or not Path(name).is_dir()):
+            self.model: GuideModel = TimmGuide(name.removeprefix("timm/"), image_size or 224, weights)
+        elif for_timm:
+            raise ValueError(f"image_size and weights are for a timm model, which {name!r} is not.")
+        else:
+            self.model = name if isinstance(name, GuideModel) else ImageTextGuide(name)
 
     @property
     def arguments(self) -> dict[str, Any]:
-        """What decides its features, as plain data. `classes` names any class of the user's that it is made of."""
-        own = [kind.__qualname__ for kind in (type(self), type(self.model)) if kind not in (Guide, TimmGuide)]
+        """What decides its labels, as plain data. `classes` names any class of the user's that it is made of."""
+        ours = (Guide, ImageTextGuide, TimmGuide)
+        own = [kind.__qualname__ for kind in (type(self), type(self.model)) if kind not in ours]
         return self.model.describe() | ({"classes": own} if own else {})
 
     def reset(self, method: Host) -> None:
+        super().reset(method)
         vars(self).pop("features", None)
 
     def on_train_start(self, trainer: Trainer, method: Any) -> None:
         if not hasattr(self, "features"):  # a checkpoint brings them
             embeddings = self._cache.embeddings(self.model, method.data, trainer)
-            self.model.release()
-            self.features = F.normalize(embeddings - embeddings.mean(0), dim=1).to(trainer.strategy.root_device)
+            self.features = F.normalize(embeddings, dim=1).to(trainer.strategy.root_device)
 
-    def is_due(self, clock: Clock) -> bool:
-        return False
+    def needs_renormalised(self, assumptions: Assumptions) -> bool:
+        return True
+
+    def refresh(self, target: Target, method: Any = None) -> None:
+        assumed = target.assumptions
+        votes = self.model.vote(self.features, assumed.names)
+        self.model.release()
+        stated = assumed.prior == "stated" or (assumed.prior == "uniform" and assumed.setting != "partial")
+        verdict = consensus(
+            target.logits,
+            target.renormalised,
+            self.features,
+            votes,
+            features=target.features,
+            allowed=target.present,
+            prior=target.prior if stated else None,
+            open_set=assumed.setting == "open",
+        )
+        self.consensus, self.known, self.note = verdict.labels, verdict.known, _note(verdict, assumed.names)
 
     def fill(self, target: Target) -> Target:
-        return replace(target, embeddings=self.features)
+        return replace(target, embeddings=self.features, consensus=self.consensus, known=self.known)
 
     def settings(self) -> dict[str, Any]:
         return {"guide": self.arguments}
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"note": self.note}
+
+
+def _note(verdict: Verdict, names: list[str]) -> str | None:
+    if verdict.names_set_aside:
+        return f"The class names were set aside: {CAUSES[verdict.names_set_aside]}"
+    pairs = [f"{names[at]!r} and {names[other]!r}" for at, other in enumerate(verdict.swapped.tolist()) if other > at]
+    swapped = f"The source model and the guide swap {', '.join(pairs)}, so the source model told them apart."
+    return f"{swapped} Check the order of the class names." if pairs else None

@@ -6,7 +6,7 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
-from sfda_lightning.fit.state import Host, Reader
+from sfda_lightning.fit.state import Clock, Host, Reader
 from sfda_lightning.functional.clustering import class_centroids, nearest_centroid
 from sfda_lightning.outputs import Outputs
 from sfda_lightning.target import Target, uneven
@@ -16,6 +16,7 @@ class PseudoLabels(Reader):
     """A label for every target image in `labels`, and in `usable` whether to train on it.
 
     This one takes the prediction among the classes that are present. A subclass overrides `label`.
+    With a guide, all the library's labellers take its consensus.
     """
 
     role = "labels"
@@ -24,12 +25,13 @@ class PseudoLabels(Reader):
 
     def label(self, target: Target, method: Any = None) -> Tensor:
         """The labels of `target`, which holds the known images alone."""
+        if target.consensus is not None:
+            return target.consensus.argmax(1)
         return target.logits.masked_fill(~target.present, -float("inf")).argmax(1)
 
     def refresh(self, target: Target, method: Any = None) -> None:
-        earlier = target.predictions if self.refreshed_at is None else self.labels
-        self.labels, self.usable, known = target.predictions, target.known.clone(), target.known_rows()
-        self.labels[target.known] = uneven.steadied(self.label(known, method), earlier[target.known], known)
+        self.labels, self.usable = target.predictions, target.known.clone()
+        self.labels[target.known] = self.label(target.known_rows(), method)
         self.usable &= uneven.trusted(self.labels, target)
 
     def fill(self, target: Target) -> Target:
@@ -44,19 +46,36 @@ class PseudoLabels(Reader):
 
 
 class CentroidLabels(PseudoLabels):
-    """SHOT's labels: the nearest class centroid, among the guide's features or the model's with a 1 appended."""
+    """SHOT's labels: the nearest class centroid, among the features with a 1 appended."""
 
     def label(self, target: Target, method: Any = None) -> Tensor:
-        features, rounds = target.centroid_space
-        features = features if target.guided else F.pad(features, (0, 1), value=1)
-        return nearest_centroid(features, class_centroids(features, target.probabilities, target.present, rounds))
+        if target.guided:
+            return super().label(target)
+        features = F.pad(target.features, (0, 1), value=1)
+        return nearest_centroid(features, class_centroids(features, target.probabilities, target.present))
+
+
+class SoftLabels(CentroidLabels):
+    """A guide's consensus, whole and once. `of` then gives a batch's probabilities for each class."""
+
+    consensus: Tensor | None = None
+
+    def is_due(self, clock: Clock) -> bool:
+        return super().is_due(clock) and (self.refreshed_at is None or self.consensus is None)
+
+    def refresh(self, target: Target, method: Any = None) -> None:
+        super().refresh(target, method)
+        self.consensus = target.consensus
+
+    def settings(self) -> dict[str, Any]:
+        return super().settings() if self.consensus is None else {}
+
+    def of(self, batch: Outputs) -> Tensor:
+        return super().of(batch) if self.consensus is None else self.consensus[batch.indices]
 
 
 class Prototypes(CentroidLabels):
-    """CRCo's labels: the centroids stay between refreshes, and each batch is labelled from its present features.
-
-    A guide's features never move, so with one these are `CentroidLabels`.
-    """
+    """CRCo's labels: the centroids stay between refreshes, and each batch is labelled from its present features."""
 
     centroids: Tensor | None = None
 

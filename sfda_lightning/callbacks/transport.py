@@ -37,19 +37,19 @@ class TransportLabels(PseudoLabels):
         check_choice("vote", vote, (*get_args(Vote), None))
         check_positive(clusters_per_class=clusters_per_class, random_clusters=random_clusters, rounds=rounds)
         check_positive(epsilon=epsilon, balance=balance, sample_size=sample_size)
-        self.clusters_per_class, self.random_clusters, self.rounds = clusters_per_class, random_clusters, rounds
+        self.clusters_per_class, self.random_clusters, self.rounds = clusters_per_class or 4, random_clusters, rounds
         self.epsilon, self.balance = epsilon, epsilon if balance is None else balance
-        self.vote, self.require_agreement, self.sample_size = vote, require_agreement, sample_size
+        self.vote, self.require_agreement, self.sample_size = vote or "product", require_agreement, sample_size
 
     def settings(self) -> dict[str, Any]:
-        return super().settings() | {"balance": self.balance}
+        return super().settings() | {name: getattr(self, name) for name in ("clusters_per_class", "balance", "vote")}
 
     def label(self, target: Target, method: Any = None) -> Tensor:
+        if target.guided:
+            return super().label(target)
         present, generator = target.present, torch.Generator().manual_seed(target.seed)
-        features, probabilities = F.normalize(target.centroid_space[0], dim=1), target.probabilities
-        # A guide's clusters are purer than the predictions, which get little say: small clusters would repeat them.
-        per_class = self.clusters_per_class or (1 if target.guided else 4)
-        rule: Vote = self.vote or ("cluster" if target.guided else "product")
+        features, probabilities = F.normalize(target.features, dim=1), target.probabilities
+        per_class, rule = self.clusters_per_class, self.vote
         sample = torch.randperm(len(features), generator=generator)[: self.sample_size].sort().values
         if self.random_clusters is None:
             rows = initial_rows(features[sample], probabilities[sample][:, present], per_class)

@@ -31,7 +31,10 @@ class EmbeddingCache:
 
     def embeddings(self, guide: GuideModel, data: DomainDataModule, trainer: Trainer) -> Tensor:
         """From any earlier pass that covered all the training images, or else from a new one."""
-        maker = identity(type(guide), type(guide).embed.__code__, guide.describe(), trainer.precision)
+        arguments = guide.describe()
+        folders = [Path(it) for it in arguments.values() if isinstance(it, str) and it and Path(it).is_dir()]
+        stamps = sorted((file.name, file.stat().st_mtime_ns) for folder in folders for file in folder.iterdir())
+        maker = identity(type(guide), type(guide).embed.__code__, arguments, stamps, trainer.precision)
         keys = torch.tensor([_key((maker, version)) for version in data.versions])
         files = sorted(self.folder.glob(f"guide-{maker}-*.safetensors")) if self.folder else []
         earlier = chain([self._latest], (_read(file, maker) for file in files))

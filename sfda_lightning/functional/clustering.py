@@ -37,13 +37,6 @@ def class_centroids(features: Tensor, probabilities: Tensor, classes: Tensor | N
     return centroids
 
 
-def clearly_backed(labels: Tensor, earlier: Tensor, probabilities: Tensor, margin: float = 2.0) -> Tensor:
-    """An image keeps its `earlier` label, unless those that share its new one give that `margin` times the votes."""
-    used, groups = labels.unique(return_inverse=True)
-    votes = sum_by_group(probabilities, groups, len(used))
-    return torch.where(votes[groups, labels] > margin * votes[groups, earlier], labels, earlier)
-
-
 def nearest_neighbours(features: Tensor, indices: Tensor, count: int) -> Tensor:
     """For each of `indices`, the `count` other rows of the unit `features` that are nearest by cosine."""
     similarities = (features[indices] @ features.T).scatter_(-1, indices[..., None], -torch.inf)

@@ -34,6 +34,11 @@ def masked_cross_entropy(logits: Tensor, labels: Tensor, mask: Tensor) -> Tensor
     return masked_mean(F.cross_entropy(logits, labels, reduction="none"), mask)
 
 
+def even_guess(logits: Tensor, allowed: Tensor) -> Tensor:
+    """Each image's cross-entropy against equal probabilities for the `allowed` classes."""
+    return -(logits.log_softmax(1) * allowed).sum(1) / allowed.sum()
+
+
 def attraction(probabilities: Tensor, neighbours: Tensor) -> Tensor:
     """−Σ_j p_i·S_j for each image, from B × K probabilities and its neighbours' B × n × K."""
     return -(probabilities * neighbours.sum(1)).sum(1)

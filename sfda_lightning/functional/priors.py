@@ -15,7 +15,7 @@ MOST_EXPLAINED = 0.3  # more unevenness than this is believed of any model
 FEWEST_PER_CLASS = 5  # in a smaller set classes are uneven by chance, and neighbours differ for a good model too
 
 
-def evident_shares(features: Tensor, probabilities: Tensor, rounds: int) -> Tensor:
+def evident_shares(features: Tensor, probabilities: Tensor, rounds: int = 2) -> Tensor:
     """Each class's share of the centroid labels, after dropping the centroids that only split another class.
 
     An absent class still gets a centroid, from the model's mistakes. It gives itself away: its own images put more

@@ -1,5 +1,6 @@
 """The base class of adaptation methods."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from sfda_lightning.fit.state import Clock
 from sfda_lightning.methods.module import ClassifierModule
 from sfda_lightning.models import Classifier
 from sfda_lightning.outputs import Outputs, Step
-from sfda_lightning.target import GuideModel, uneven
+from sfda_lightning.target import Assumptions, GuideModel, uneven
 from sfda_lightning.target.shares import Prior, assumptions, stated_weights
 
 
@@ -25,7 +26,8 @@ class Method(ClassifierModule):
         model: The source model.
         prior: The classes' shares of the target: "estimate", "uniform" as the papers assume, a list of the classes
             that are present, or a mapping from their names to their shares. The adapted model predicts no other.
-        guide: A frozen encoder, or its timm name, in whose features pseudo-labels are found.
+        guide: A frozen model that helps decide the pseudo-labels: its name, a `GuideModel`, or a `Guide`.
+        descriptions: What the guide reads in place of some classes' names, as in `{"ng": "a cracked tile"}`.
         train_head: Whether the head is trained too.
         options: See `ClassifierModule`.
     """
@@ -39,6 +41,7 @@ class Method(ClassifierModule):
         *,
         prior: Prior = "estimate",
         guide: Guide | GuideModel | str | None = None,
+        descriptions: Mapping[str, str] | None = None,
         train_head: bool = False,
         **options: Any,
     ) -> None:
@@ -47,6 +50,8 @@ class Method(ClassifierModule):
         if (stated := stated_weights(prior, self.model.classes)) is not None:
             self.model.absent = [self.model.classes[at] for at in (stated == 0).nonzero().flatten().tolist()]
         self.prior, self.target_pass, self.census = prior, TargetPass(), Census()
+        self.descriptions = dict(descriptions or {})
+        self.assumptions = self._assumptions()  # refuses a wrong description now
         if guide is not None:
             self.guide = guide if isinstance(guide, Guide) else Guide(guide)
 
@@ -68,10 +73,11 @@ class Method(ClassifierModule):
             if self.guided and "labels" not in self.states:
                 raise ValueError(f"{type(self).__name__} has no pseudo-labels for a guide to decide. Pass guide=None.")
             trainers.refuse_swa(self.trainer)
-            self.assumptions = assumptions(
-                self.model.classes, self.model.allowed, self.prior, self.setting, self.rejection
-            )
+            self.assumptions = self._assumptions()
         super().setup(stage)
+
+    def _assumptions(self) -> Assumptions:
+        return assumptions(self.model, self.prior, self.setting, self.rejection, self.descriptions)
 
     def _reset_states(self) -> None:
         super()._reset_states()

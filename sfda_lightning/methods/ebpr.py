@@ -30,14 +30,13 @@ class EBPR(Method):
         temperature: ECT's temperature.
         label_views: The views that the cross-entropy trains.
         refresh_every: Steps between relabellings. None is each epoch, and at least ten times in the run.
-        clusters_per_class: The rows of the transport head that start near each class's mean. None is 4, or 1
-            with a guide.
+        clusters_per_class: The rows of the transport head that start near each class's mean. None is 4.
         random_clusters: Start the head from this many random rows instead.
         rounds: How often transport is solved. The rows move to their members' means in between.
         epsilon: The transport's regularisation.
         balance: The weight that keeps clusters equal in size. None is `epsilon`, and infinity makes them equal.
         vote: "product" of the cluster's mean and the image's own prediction, that "cluster" mean alone, or "plurality".
-            None is "product", or "cluster" with a guide.
+            None is "product".
         require_agreement: Whether an image is hard when its own prediction differs from its label.
         threshold_momentum: The share of their last value that the thresholds keep at each refresh.
         options: See `Method`.
@@ -99,7 +98,9 @@ class EBPR(Method):
         weak, strong = step.student["weak"], step.student["strong"]
         labels = self.labels.of(weak)
         reliable = (self.threshold.reliable if self.aet else self.labels.usable)[step.indices]
-        by_view = [masked_cross_entropy(step.student[view].logits, labels, reliable) for view in self.label_views]
+        # The model's energy says nothing about a guide's labels, so it then only picks the images for the contrast.
+        taught = self.labels.usable[step.indices] if self.guided else reliable
+        by_view = [masked_cross_entropy(step.student[view].logits, labels, taught) for view in self.label_views]
         terms = {"pseudo_label": torch.stack(by_view).mean()}
         if self.ect_weight:
             terms["ect"] = self.ect_weight * nt_xent(weak.features, strong.features, ~reliable, self.temperature)

@@ -172,6 +172,10 @@ class ClassifierModule(internals.HookedModule):
     def on_fit_end(self) -> None:
         self.eval()
 
+    def rate(self) -> float:
+        """What the schedule multiplies the rates by at this step."""
+        return optimisers.decay(self.progress, self.decay_power, self.decay_rate)
+
     def configure_optimizers(self) -> Any:
         # A fused step that the loss scaler skips leaves SGD's momentum uninitialised, and Lightning won't clip for one.
         fused = self.trainer.precision != "16-mixed" and not self.trainer.gradient_clip_val
@@ -179,9 +183,7 @@ class ClassifierModule(internals.HookedModule):
         optimizer = optimisers.build_optimizer(self, self.model.encoder, *settings)
         for name in ("lr", "weight_decay"):  # a function's own
             self._resolve(name, optimizer.defaults.get(name))
-        schedule = torch.optim.lr_scheduler.LambdaLR(
-            optimizer, lambda _: optimisers.decay(self.progress, self.decay_power, self.decay_rate)
-        )
+        schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda _: self.rate())
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
 
     # Training

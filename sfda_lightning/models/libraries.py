@@ -101,10 +101,8 @@ def _nearest_torchvision_name(network: nn.Module, head: Any) -> str | None:
 
 
 def _transformers_names() -> set[str]:
-    try:
-        from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES as NAMES
-    except ImportError as error:
-        raise ImportError("This model needs transformers. Install sfda-lightning[huggingface].") from error
+    from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES as NAMES
+
     groups = [names for model_type, names in NAMES.items() if model_type not in OPEN_ENDED_MODEL_TYPES]
     return {name for names in groups for name in ([names] if isinstance(names, str) else names)}
 

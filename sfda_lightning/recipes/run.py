@@ -13,7 +13,7 @@ from sfda_lightning.methods import Method
 from sfda_lightning.methods.module import ClassifierModule
 from sfda_lightning.options import check_choice
 
-BUILT_IN = ("SourceModel", "SHOT", "AaD", "CRCo", "EBPR")
+BUILT_IN = ("SourceModel", "SHOT", "AaD", "CRCo", "EBPR", "Consensus")
 
 
 class Cell(NamedTuple):

@@ -1,6 +1,5 @@
 """The parts of the report that show the run: its curves, and the state of its method."""
 
-
 import torch
 
 from sfda_lightning.callbacks import EnergyThreshold, LabelFreeScores

@@ -50,6 +50,8 @@ class Report:
             if paths != scored_paths:
                 notes.append("These are the training images. Only the validation curves are about the held-out ones.")
         both = Comparison(images, paths, method.model.classes, method.open_set, before, after)
+        if note := getattr(method.states.get("guide"), "note", None):
+            notes.append(note)
         if note := order_note(both.before.outputs.predictions, both.labels, both.classes):
             notes.append(note)
         self.model, self.image_count, self.labelled_count = method.model, len(both), int(both.labelled.sum())

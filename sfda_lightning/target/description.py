@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 
 from sfda_lightning.functional.metrics import Rejection
+from sfda_lightning.functional.priors import severely_shifted
 from sfda_lightning.outputs import Outputs
 
 Setting = Literal["closed", "partial", "open"]
-PER_IMAGE = ("indices", "features", "logits", "known", "renormalised", "embeddings", "labels", "usable")
+PER_IMAGE = ("indices", "features", "logits", "known", "renormalised", "embeddings", "consensus", "labels", "usable")
 
 
 @dataclass(frozen=True)
@@ -18,7 +19,7 @@ class Assumptions:
     """What the user has said of the target.
 
     Args:
-        classes: The model's class names.
+        names: What a guide reads for each class: its description, or else its name.
         shares: Each class's share: the stated one, or else an equal one. An absent class has none.
         prior: Whether those shares are "stated", assumed to be "uniform", or a start for an "estimate". "listed" is an
             estimate that drops no class.
@@ -26,7 +27,7 @@ class Assumptions:
         rejection: How an open set's unknown images are told.
     """
 
-    classes: list[str]
+    names: list[str]
     shares: Tensor
     prior: Literal["estimate", "listed", "stated", "uniform"] = "estimate"
     setting: Setting = "closed"
@@ -45,12 +46,13 @@ class Target:
         logits: What it makes of them.
         assumptions: What the user has said.
         prior: From the census: each class's share.
-        known: From the census: whether each image is of any of the model's classes.
+        known: From the guide or the census: whether each image is of any of the model's classes.
         uneven: From the census: whether the shares were stated, or estimated, to be unequal.
         source_statistics: From the census: whether BatchNorm should keep the source's statistics.
         seed: The fit's seed.
         renormalised: The logits under the target's own BatchNorm statistics, where a reader has asked for them.
         embeddings: From the guide, if there is one: its unit features.
+        consensus: From the guide: each image's probabilities by all the witnesses together.
         labels: From the labeller, if there is one: the pseudo-labels.
         usable: From the labeller: whether to train on each of them.
     """
@@ -66,6 +68,7 @@ class Target:
     seed: int = 0
     renormalised: Tensor | None = None
     embeddings: Tensor | None = None
+    consensus: Tensor | None = None
     labels: Tensor | None = None
     usable: Tensor | None = None
 
@@ -92,12 +95,19 @@ class Target:
 
     @property
     def guided(self) -> bool:
-        return self.embeddings is not None
+        return self.consensus is not None
 
     @property
-    def centroid_space(self) -> tuple[Tensor, int]:
-        """The features to cluster in, and the rounds of centroids that they are worth."""
-        return (self.features, 2) if self.embeddings is None else (self.embeddings, 5)
+    def shifted(self) -> bool:
+        """Whether the model needs the target's BatchNorm statistics, as far as `renormalised` shows."""
+        return self.renormalised is not None and severely_shifted(self.logits, self.renormalised)
+
+    @property
+    def best_guess(self) -> Tensor:
+        """The probabilities that deserve most trust: the consensus, or else the model's under its better statistics."""
+        if self.consensus is not None:
+            return self.consensus
+        return self.renormalised.softmax(1) if self.renormalised is not None and self.shifted else self.probabilities
 
     def rows(self, selection: Tensor | slice) -> Self:
         """The description of some of the images."""

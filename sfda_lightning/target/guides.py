@@ -1,21 +1,32 @@
-"""Frozen models that look at the target beside the source model."""
+"""Frozen models that look at the target beside the source model: their embeddings, and their votes on class names."""
 
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
+import torch.nn.functional as F
+from PIL import Image
 from torch import Tensor, nn
 from torchvision.transforms.v2.functional import normalize
 
+from sfda_lightning.functional.consensus import Votes
 from sfda_lightning.models.libraries import timm_config
 from sfda_lightning.models.preprocessing import Preprocessing, resize_for
 
+SIGLIP2 = "google/siglip2-base-patch16-224"
 DINOV2_SMALL = "vit_small_patch14_dinov2.lvd142m"
+PROMPTS = ("this is a photo of {}.", "a photo of a {}.", "{}")
+GENERIC = ("something", "an object", "a thing", "an image", "a picture", "a scene", "an item", "a texture")
+TEXT_BATCH = 64
+HUB_TIMEOUT = 5  # seconds
+
+T = TypeVar("T")
 
 
 class GuideUnavailableError(RuntimeError):
-    """The guide's weights are neither on this machine nor to be downloaded."""
+    """The guide's weights are neither on disk nor to be downloaded."""
 
 
 class GuideModel:
@@ -26,6 +37,10 @@ class GuideModel:
     def embed(self, images: Tensor) -> Tensor:
         """B x D embeddings of float RGB images in 0..1, B x 3 x size x size, which are not yet normalised."""
         raise NotImplementedError
+
+    def vote(self, embeddings: Tensor, names: Sequence[str]) -> Votes | None:
+        """How well each of the class names fits each image, or None from a guide that cannot read."""
+        return None
 
     def describe(self) -> dict[str, Any]:
         """The constructor's arguments as plain data, for checkpoints and the cache's key."""
@@ -45,25 +60,132 @@ class TimmGuide(GuideModel):
         self.preprocessing = Preprocessing(image_size, resize_for(image_size), self._config.mean, self._config.std)
 
     def embed(self, images: Tensor) -> Tensor:
-        pixels = self.preprocessing
-        return self._network.to(images.device)(normalize(images, list(pixels.mean), list(pixels.std)))
+        return self._network.to(images.device)(_normalised(images, self.preprocessing))
 
     def describe(self) -> dict[str, Any]:
         return {"name": self.name, "image_size": self.image_size, "weights": self.weights}
 
     @cached_property
     def _network(self) -> nn.Module:
+        advice = f"copy model.safetensors from huggingface.co/timm/{self.name} and pass Guide(name, weights=that_file)"
+        return _local_first(self._load, self.name, None if self.weights else self._config.hf_hub_id, advice)
+
+    def _load(self, local: bool) -> nn.Module:
         import timm
 
         options: dict[str, Any] = {"img_size": self.image_size} if self._config.fixed_input_size else {}
         if self.weights:
             options["pretrained_cfg_overlay"] = {"file": self.weights}
+        elif local and self._config.hf_hub_id:  # timm itself would ask the hub even about a cached file
+            file = str(_cached(self._config.hf_hub_id, "model.safetensors"))
+            options["pretrained_cfg_overlay"] = {"file": file, "custom_load": False}
+        return timm.create_model(self.name, pretrained=True, num_classes=0, **options).eval()
+
+
+class ImageTextGuide(GuideModel):
+    """Any CLIP-like model of transformers, by its name on the hub or from a folder. It also reads the class names."""
+
+    def __init__(self, name: str | Path = SIGLIP2) -> None:
+        self.name = str(name)
+        self._texts: dict[str, Tensor] = {}  # so that a second fit need not load the network for its names
+
+    @cached_property
+    def preprocessing(self) -> Preprocessing:  # type: ignore[override]
+        processor = self._processor.image_processor
+        size = dict(processor.crop_size if getattr(processor, "do_center_crop", None) else processor.size or {})
+        if not (side := size.get("height") or size.get("shortest_edge")):
+            raise ValueError(f"The guide {self.name} has no fixed image size. Choose one that has, such as {SIGLIP2}.")
+        interpolation = Image.Resampling(processor.resample).name.lower()
+        return Preprocessing(side, side, processor.image_mean, processor.image_std, interpolation)
+
+    def embed(self, images: Tensor) -> Tensor:
+        pixels = _normalised(images, self.preprocessing)
+        return _pooled(self._network.to(images.device).get_image_features(pixel_values=pixels))
+
+    @torch.no_grad()
+    def vote(self, embeddings: Tensor, names: Sequence[str]) -> Votes:
+        with torch.autocast(embeddings.device.type, enabled=False):  # half precision would round logits near 20
+            if new := [name for name in (*names, *GENERIC) if name not in self._texts]:
+                network = self._network.to(embeddings.device)
+                captions = [prompt.format(name.lower().replace("_", " ")) for name in new for prompt in PROMPTS]
+                batches = [self._read(captions[at : at + TEXT_BATCH]) for at in range(0, len(captions), TEXT_BATCH)]
+                texts = F.normalize(torch.cat(batches).unflatten(0, (-1, len(PROMPTS))).mean(1), dim=1)
+                self._texts |= zip(new, (network.logit_scale.exp() * texts).cpu(), strict=True)
+            texts = torch.stack([self._texts[name] for name in (*names, *GENERIC)]).to(embeddings.device)
+            logits = F.normalize(embeddings.float(), dim=1) @ texts.T
+        return Votes(logits[:, : len(names)], logits[:, len(names) :].amax(1))
+
+    def describe(self) -> dict[str, Any]:
+        return {"name": self.name}
+
+    def _read(self, captions: list[str]) -> Tensor:
+        # SigLIP reads its last position, so it needs the full padding that it was trained with. CLIP ignores padding.
+        length = self._network.config.text_config.max_position_embeddings
+        options = {"padding": "max_length", "max_length": length, "truncation": True, "return_tensors": "pt"}
+        tokens = self._processor.tokenizer(captions, padding_side="right", **options).to(self._network.device)
+        return F.normalize(_pooled(self._network.get_text_features(**tokens)), dim=1)
+
+    @cached_property
+    def _processor(self) -> Any:
+        return self._pretrained("AutoProcessor")
+
+    @cached_property
+    def _network(self) -> Any:
+        network = self._pretrained("AutoModel").float().eval()
+        if not all(hasattr(network, part) for part in ("get_image_features", "get_text_features", "logit_scale")):
+            raise ValueError(f"The guide {self.name} is a {type(network).__name__}, not a model of images and text.")
+        return network
+
+    def _pretrained(self, kind: str) -> Any:
+        import transformers
+
+        repository = None if Path(self.name).is_dir() else self.name
+
+        def load(local: bool) -> Any:
+            # By its folder, because transformers calls the hub about a name even with local_files_only.
+            where = _cached(repository, "config.json").parent if local and repository else self.name
+            part = getattr(transformers, kind).from_pretrained(where, trust_remote_code=False)
+            words = getattr(part, "tokenizer", None)  # transformers makes an empty one when its files are missing
+            if kind == "AutoProcessor" and (words is None or len(words) <= len(words.all_special_tokens)):
+                raise FileNotFoundError("It has no vocabulary, so it is incomplete or not a model of images and text.")
+            return part
+
+        advice = "copy all of the model's files to a folder and pass guide=that_folder"
+        return _local_first(load, self.name, repository, advice)
+
+
+def _local_first(load: Callable[[bool], T], name: str, repository: str | None, advice: str) -> T:
+    """`load(True)` from disk; or else `load(False)`, once the hub has answered, as its retries take minutes."""
+    from huggingface_hub import get_hf_file_metadata, hf_hub_url
+
+    with torch.random.fork_rng([]):
         try:
-            with torch.random.fork_rng([]):
-                return timm.create_model(self.name, pretrained=True, num_classes=0, **options).eval()
-        except OSError as error:
-            raise GuideUnavailableError(
-                f"The weights of the guide {self.name} are not on this machine and could not be downloaded. "
-                f"Connect once; or copy model.safetensors from huggingface.co/timm/{self.name} and pass "
-                "guide=Guide(weights=that_file); or pass guide=None to adapt without one, which gains less."
-            ) from error
+            return load(True)
+        except (OSError, ValueError) as error:  # transformers raises either for a missing file
+            cause: Exception = error
+        if repository:
+            try:
+                get_hf_file_metadata(hf_hub_url(repository, "config.json"), timeout=HUB_TIMEOUT)
+                return load(False)
+            except Exception as error:  # the hub's HTTP client has errors of its own, which differ between versions
+                cause = error
+    raise GuideUnavailableError(
+        f"The guide {name} could be neither loaded from disk nor downloaded. Check its name and connect once; "
+        f"or {advice}; or pass guide=None to adapt without one, which gains less. The cause: {cause}"
+    ) from cause
+
+
+def _cached(repository: str, file: str) -> Path:
+    from huggingface_hub import try_to_load_from_cache
+
+    if not isinstance(path := try_to_load_from_cache(repository, file), str):
+        raise FileNotFoundError(f"{file} of {repository} is not in the cache.")
+    return Path(path)
+
+
+def _normalised(images: Tensor, preprocessing: Preprocessing) -> Tensor:
+    return normalize(images, list(preprocessing.mean), list(preprocessing.std))
+
+
+def _pooled(features: Any) -> Tensor:
+    return features if isinstance(features, Tensor) else features.pooler_output  # by the version of transformers

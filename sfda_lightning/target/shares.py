@@ -9,7 +9,8 @@ from torch import Tensor
 from sfda_lightning.data.names import match_names
 from sfda_lightning.functional.clustering import known_by_entropy, known_by_itself
 from sfda_lightning.functional.metrics import Rejection
-from sfda_lightning.functional.priors import could_be_even, evident_shares
+from sfda_lightning.functional.priors import MOST_EXPLAINED, could_be_even, evident_shares, unevenness
+from sfda_lightning.models import Classifier
 from sfda_lightning.target.description import Assumptions, Setting, Target
 
 Prior = Literal["estimate", "uniform"] | Sequence[str] | Mapping[str, float]
@@ -33,30 +34,42 @@ def stated_weights(prior: Prior, classes: list[str]) -> Tensor | None:
 
 
 def assumptions(
-    classes: list[str], allowed: Tensor, prior: Prior, setting: Setting, rejection: Rejection
+    model: Classifier, prior: Prior, setting: Setting, rejection: Rejection, descriptions: Mapping[str, str]
 ) -> Assumptions:
-    """A method's arguments as `Assumptions`. The classes that are not `allowed` get no share."""
-    if isinstance(prior, Mapping) and (stated := stated_weights(prior, classes)) is not None:
-        return Assumptions(classes, stated, "stated", setting, rejection)
+    """A method's arguments, checked against the model's classes. Its absent classes get no share."""
+    positions, names = match_names(descriptions, model.classes), list(model.classes)
+    for name, text in descriptions.items():
+        if name not in positions or not (isinstance(text, str) and text.strip()):
+            raise ValueError(f"descriptions must map names in `model.classes` to text, but has {name!r}: {text!r}.")
+        names[positions[name]] = text
+    if isinstance(prior, Mapping) and (stated := stated_weights(prior, model.classes)) is not None:
+        return Assumptions(names, stated, "stated", setting, rejection)
     kind: Any = prior if isinstance(prior, str) else "listed"
-    return Assumptions(classes, allowed.cpu() / allowed.cpu().sum(), kind, setting, rejection)
+    return Assumptions(names, model.allowed.cpu() / model.allowed.cpu().sum(), kind, setting, rejection)
 
 
 def known_images(target: Target) -> Tensor:
-    """The images of an open set that train as known: the low-entropy group, so that there always are some."""
+    """The images of an open set that train as known: a guide's choice, or the low-entropy group and all sure ones."""
+    if target.guided and target.assumptions.rejection == "per-image":
+        return target.known
     known = known_by_entropy(target.logits)
     return known | known_by_itself(target.logits) if target.assumptions.rejection == "per-image" else known
 
 
 def estimated_shares(target: Target) -> Tensor:
-    """The shares of the centroid labels, or equal ones if the model's mistakes can explain the difference."""
-    listed, (features, rounds) = target.present, target.centroid_space
-    probabilities = target.logits[:, listed].softmax(1)
-    shares = evident_shares(features, probabilities, rounds)
-    if target.assumptions.setting != "partial" and could_be_even(shares, features, probabilities.argmax(1)):
+    """The shares of the guide's labels or the centroids', or equal ones if mistakes can explain the difference."""
+    listed = target.present
+    if target.consensus is not None:
+        shares = target.consensus[:, listed].mean(0)
+        even = bool(unevenness(shares) <= MOST_EXPLAINED)
+    else:
+        probabilities = target.logits[:, listed].softmax(1)
+        shares = evident_shares(target.features, probabilities)
+        even = could_be_even(shares, target.features, probabilities.argmax(1))
+    if even and target.assumptions.setting != "partial":
         shares = torch.ones_like(shares)
     elif target.assumptions.prior == "listed":
-        shares = shares.clamp(min=1 / len(features))
+        shares = shares.clamp(min=1 / len(target.indices))
     return torch.zeros_like(target.prior).masked_scatter(listed, shares / shares.sum())
 
 

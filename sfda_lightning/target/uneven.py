@@ -6,8 +6,7 @@ from dataclasses import replace
 from torch import Tensor, nn
 from torch.optim import SGD, Optimizer
 
-from sfda_lightning.functional.clustering import clearly_backed
-from sfda_lightning.functional.priors import severely_shifted, unevenness
+from sfda_lightning.functional.priors import unevenness
 from sfda_lightning.internals import batch_norms
 from sfda_lightning.target.description import Setting, Target
 from sfda_lightning.target.shares import estimated_shares
@@ -16,9 +15,10 @@ SGD_SLOWDOWN, OTHER_SLOWDOWN = 10, 3
 
 
 def with_shares(target: Target) -> Target:
-    """Decide the shares. Under a severe shift the predictions say nothing of them, so they stay as assumed."""
-    shifted = target.renormalised is not None and severely_shifted(target.logits, target.renormalised)
-    shares = target.prior if shifted or target.assumptions.prior == "stated" else estimated_shares(target.known_rows())
+    """Decide the shares. Under a severe shift the predictions say nothing of them, so only a guide can tell."""
+    shifted = target.shifted
+    as_assumed = target.assumptions.prior == "stated" or (shifted and not target.guided) or not target.known.any()
+    shares = target.prior if as_assumed else estimated_shares(target.known_rows())
     if unevenness(shares) <= 1e-6:
         return target
     return replace(target, prior=shares, uneven=True, source_statistics=not shifted)
@@ -31,12 +31,7 @@ def expected_shares(prior: Tensor, uneven: bool) -> Tensor | None:
 
 def spreads(uneven: bool, guided: bool, setting: Setting) -> bool:
     """No loss spreads them against a guide's labels, which know the shares better, or in the papers' partial sets."""
-    return not guided if uneven else setting != "partial"
-
-
-def steadied(labels: Tensor, earlier: Tensor, target: Target) -> Tensor:
-    """A guide's labels change only on a clear vote, since with classes missing a close one can misname a group."""
-    return clearly_backed(labels, earlier, target.probabilities) if target.uneven and target.guided else labels
+    return not guided and (uneven or setting != "partial")
 
 
 def trusted(labels: Tensor, target: Target) -> Tensor | bool:

@@ -136,7 +136,7 @@ class MethodSuite:
         method = self.make(lr=0.02, views=Views(flip=True))
         self.fitted(method, max_epochs=1, callbacks=[ModelCheckpoint(tmp_path, "run")])
         assert torch.load(tmp_path / "run.ckpt", weights_only=True)["global_step"] == STEPS
-        again = {"guide": method.guide} if method.guided else {}  # it may be code, which no checkpoint holds
+        again: dict[str, Any] = {"guide": method.guide} if method.guided else {}  # it may be code
         loaded = type(method).load_from_checkpoint(tmp_path / "run.ckpt", **again)
         assert (loaded.hparams, loaded.lr, loaded.views) == (method.hparams, 0.02, Views(flip=True))
         assert differing(loaded.state_dict(), method.state_dict()) == []

@@ -1,18 +1,20 @@
+import copy
+
 import pytest
 import timm
 import torch
 import torch.nn.functional as F
 from lightning.pytorch.callbacks import ModelCheckpoint
 from safetensors.torch import save_file
+from torch.utils.data import TensorDataset
 
-from sfda_lightning import EBPR, SHOT, AaD, CRCo, Views
+from sfda_lightning import EBPR, SHOT, AaD, Consensus, CRCo, Views
 from sfda_lightning.callbacks import Guide, GuideUnavailableError
-from sfda_lightning.data import ImageFolderDataModule, read_image
-from sfda_lightning.functional.clustering import class_centroids, nearest_centroid
+from sfda_lightning.data import DatasetDataModule, ImageFolderDataModule, read_image
 from sfda_lightning.models import Preprocessing
-from sfda_lightning.testing.toys import quiet_trainer, toy_data, toy_model
-from tests.methods import tiny
-from tests.toy_guide import MeanColour, toy_guide
+from sfda_lightning.target import ImageTextGuide, TimmGuide
+from sfda_lightning.testing.toys import CLASSES, quiet_trainer, toy_data, toy_images, toy_model
+from tests.toy_guide import MeanColour, Reads, toy_guide
 
 
 def fit(guide, data, kind=SHOT, resume=None, **options):
@@ -28,7 +30,7 @@ def test_a_timm_encoder_embeds_at_its_own_size_and_normalisation(tmp_path, write
     method = fit(Guide("test_vit", 160, weights=tmp_path / "guide.safetensors"), data)
     pixels = torch.stack([read_image(file, Preprocessing(160, 183, (0.5,) * 3, (0.5,) * 3)) for file in data.files])
     embeddings = network((Views().test(pixels, 160) - 0.5) / 0.5).detach()
-    torch.testing.assert_close(method.guide.features, F.normalize(embeddings - embeddings.mean(0)), atol=1e-3, rtol=0)
+    torch.testing.assert_close(method.guide.features, F.normalize(embeddings), atol=1e-3, rtol=0)
     assert method.model.state_dict().keys() == toy_model().state_dict().keys()
 
 
@@ -94,27 +96,41 @@ def test_a_cache_that_cannot_be_written_does_not_cost_the_run(tmp_path):
     assert fit(toy_guide(cache=tmp_path / "file"), toy_data(), max_epochs=1).global_step
 
 
-@pytest.mark.parametrize("kind", [SHOT, CRCo])
-def test_labels_are_five_rounds_of_centroids_in_the_guides_features(kind):
-    method = tiny.build(kind, guide=toy_guide())
-    (step,) = tiny.record(method, 1)
-    features = method.guide.features
-    labels = nearest_centroid(features, class_centroids(features, step.target.probabilities.float(), rounds=5))
-    assert method.labels.of(step.target).equal(labels)
-    assert not tiny.fit(tiny.build(kind)).labels.labels.equal(labels)
-    if kind is SHOT:
-        expected = F.cross_entropy(step.student["weak"].logits, labels[step.indices])
-        assert float(step.terms["pseudo_label"]) == pytest.approx(float(expected.detach()), rel=1e-4)
+@pytest.mark.parametrize("kind", [SHOT, CRCo, EBPR, Consensus])
+def test_every_method_takes_the_same_labels_and_keeps_them(kind):
+    method, first = fit(Reads(), toy_data(), kind), fit(Reads(), toy_data(), Consensus, max_epochs=1)
+    assert method.guide.consensus.equal(first.guide.consensus)
+    assert method.labels.labels.equal(toy_images(25)[1]) and method.guide.note is None
+    assert not any("diversity" in name for name in method.history.epochs[-1])
 
 
-def test_ebpr_clusters_the_guides_features_and_lets_whole_clusters_vote():
-    guided, alone = (
-        tiny.fit(tiny.build(EBPR, guide=toy_guide())),
-        tiny.build(EBPR, clusters_per_class=1, vote="cluster"),
-    )
-    (step,) = tiny.record(alone, 1)
-    assert not guided.labels.labels.equal(alone.labels.labels)
-    assert guided.labels.labels.equal(alone.labels.label(tiny.target(guided.guide.features, step.target.logits)))
+def test_the_guide_reads_descriptions_in_place_of_names():
+    model = copy.deepcopy(toy_model())
+    model.classes = ["c_1", "c2", "blue"]
+    method = Consensus(model, guide=(reader := Reads()), descriptions={"C 1": "red", "c2": "green"})
+    quiet_trainer(max_steps=1).fit(method, DatasetDataModule(TensorDataset(toy_images(24)[0])))
+    assert reader.read == CLASSES and method.model.classes == model.classes
+
+
+@pytest.mark.parametrize("descriptions", [{"pink": "a rose"}, {"red": " "}, {"red": 3}])
+def test_a_bad_description_is_refused_at_once(descriptions):
+    with pytest.raises(ValueError, match="descriptions must map"):
+        Consensus(toy_model(), descriptions=descriptions)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "kind", "name"),
+    [
+        ({}, ImageTextGuide, "google/siglip2-base-patch16-224"),
+        ({"name": "someone/clip"}, ImageTextGuide, "someone/clip"),
+        ({"name": "."}, ImageTextGuide, "."),
+        ({"name": "timm/test_vit"}, TimmGuide, "test_vit"),
+        ({"weights": "file"}, TimmGuide, "vit_small_patch14_dinov2.lvd142m"),
+    ],
+)
+def test_a_name_picks_the_kind_of_guide_and_comes_back_from_plain_data(arguments, kind, name):
+    for guide in (Guide(**arguments), Guide(**Guide(**arguments).arguments)):
+        assert (type(guide.model), guide.model.name) == (kind, name)
 
 
 def test_missing_weights_say_how_to_go_on(tmp_path, monkeypatch):

@@ -1,4 +1,3 @@
-from dataclasses import replace
 
 import pytest
 import torch
@@ -7,7 +6,6 @@ from lightning.pytorch.callbacks import LearningRateMonitor, ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
 
 from sfda_lightning import SHOT
-from sfda_lightning.callbacks import CentroidLabels
 from sfda_lightning.functional.losses import dispersion, diversity
 from sfda_lightning.functional.priors import doubt, evident_shares, unevenness
 from sfda_lightning.testing.toys import quiet_trainer
@@ -38,7 +36,7 @@ def census_of(outputs, prior="estimate", **beliefs):
 def test_classes_that_only_mistakes_name_are_dropped(seed):
     target = blobs([150, 0, 50, 0], 0.3, seed)
     assert target.predictions.unique().tolist() == [0, 1, 2, 3]
-    assert evident_shares(target.features, target.probabilities, 2).tolist() == [0.75, 0, 0.25, 0]
+    assert evident_shares(target.features, target.probabilities).tolist() == [0.75, 0, 0.25, 0]
 
 
 def test_doubt_and_unevenness_by_hand():
@@ -97,11 +95,10 @@ def test_an_uneven_target_trains_only_on_labels_that_the_prediction_shares():
     assert 1 not in method.labels.labels and not method.labels.usable.all()
 
 
-def test_a_guide_leaves_a_close_vote_to_the_earlier_label():
-    logits, labels = 9 * F.one_hot(torch.tensor([0, 0, 0, 1, 1] + [2] * 5), 4), CentroidLabels()
-    target = replace(tiny.target(logits, logits), uneven=True, prior=torch.tensor([0.5, 0, 0.5, 0]))
-    labels.refresh(replace(target, embeddings=torch.eye(2).repeat_interleave(5, 0)))
-    assert labels.labels.tolist() == [0, 0, 0, 1, 1] + [2] * 5
+@pytest.mark.parametrize(("sizes", "shares"), [([70, 50, 40, 40], [0.25] * 4), ([150, 0, 50, 0], [0.75, 0, 0.25, 0])])
+def test_a_guides_labels_give_the_shares_unless_they_are_nearly_equal(sizes, shares):
+    consensus = torch.eye(4).repeat_interleave(torch.tensor(sizes), 0)
+    assert census_of(blobs([200, 0, 0, 0], 0.0), consensus=consensus).prior.tolist() == shares
 
 
 @pytest.mark.parametrize(("guide", "terms"), [(None, {"diversity"}), (toy_guide(), set())])

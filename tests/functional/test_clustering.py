@@ -5,7 +5,6 @@ from torch.testing import assert_close
 
 from sfda_lightning.functional.clustering import (
     class_centroids,
-    clearly_backed,
     known_by_entropy,
     nearest_centroid,
     nearest_neighbours,
@@ -68,9 +67,3 @@ def test_the_known_images_are_the_best_split_of_the_entropies(seed, images):
 @pytest.mark.parametrize("images", [1, 5])
 def test_images_of_one_entropy_are_all_known(images):
     assert known_by_entropy(torch.tensor([[2.0, 0, 1]]).repeat(images, 1)).tolist() == [True] * images
-
-
-def test_a_label_overturns_a_prediction_only_with_twice_its_votes():
-    probabilities = torch.tensor([[0.9, 0.1, 0], [0.9, 0.1, 0], [0.4, 0.6, 0], [0, 0.3, 0.7], [0, 0.6, 0.4]])
-    labels = torch.tensor([0, 0, 0, 2, 2])  # the first group votes 2.2 to 0.8, the second 1.1 to 0.9
-    assert clearly_backed(labels, probabilities.argmax(1), probabilities).tolist() == [0, 0, 0, 2, 1]

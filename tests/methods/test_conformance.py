@@ -1,7 +1,7 @@
 from functools import partial
 
 from examples.own_method import NRC
-from sfda_lightning import EBPR, SHOT, AaD, CRCo
+from sfda_lightning import EBPR, SHOT, AaD, Consensus, CRCo
 from sfda_lightning.testing import MethodSuite
 from tests.toy_guide import guided
 
@@ -24,6 +24,10 @@ class TestCRCoOnAaD(MethodSuite):
 
 class TestEBPR(MethodSuite):
     method = EBPR
+
+
+class TestConsensus(MethodSuite):
+    method = partial(guided, Consensus)
 
 
 class TestGuidedSHOT(MethodSuite):

@@ -5,6 +5,7 @@ import string
 import warnings
 from dataclasses import dataclass, field, replace
 from functools import cache
+from types import SimpleNamespace
 
 import torch
 import torch.nn.functional as F
@@ -86,7 +87,11 @@ def target(features, logits, prior="uniform", setting="closed", **beliefs):
     stated = stated_weights(prior, classes)
     allowed = torch.ones(len(classes), dtype=torch.bool) if stated is None else stated > 0
     return replace(
-        Target.of(outputs(features, logits), assumptions(classes, allowed, prior, setting, "per-image")), **beliefs
+        Target.of(
+            outputs(features, logits),
+            assumptions(SimpleNamespace(classes=classes, allowed=allowed), prior, setting, "per-image", {}),
+        ),
+        **beliefs,
     )
 
 

@@ -52,7 +52,8 @@ def test_a_checkpoint_opens(name):
 @pytest.mark.parametrize("name", scenes.METHODS)
 def test_a_checkpoint_resumes_to_the_same_end(name, tmp_path):
     method = resume(name, tmp_path, rejection="two-means")
-    tolerance = 1e-3 if name == "shot-listed" else 1e-5  # the absent class no longer takes part in the loss
+    # An absent class no longer takes part in the loss, and a guide's features now give other labels.
+    tolerance = {"shot-listed": 1e-3, "shot-guided": 5e-3}.get(name, 1e-5)
     weights = method.model.state_dict()
     assert [epoch["step"] for epoch in method.history.epochs] == [3, 6]
     torch.testing.assert_close(

@@ -1,0 +1,172 @@
+"""Labels on which three witnesses agree: the source model, the class names, and the likeness of the images."""
+
+import math
+from typing import Literal, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from sfda_lightning.functional.priors import severely_shifted
+
+NAME_WEIGHT, CENTROID_WEIGHT, NEIGHBOUR_WEIGHT, SHARE_WEIGHT = 0.7, 45.0, 6.0, 0.6  # the source model's is 1
+ROUNDS, NEIGHBOURS = 10, 3
+FEATURE_WEIGHT = 0.3  # of the source model's features beside the guide's, in the search for neighbours
+OWN_SHARE = 0.3  # what the model's own statistics keep where the target's are better, in case that choice is wrong
+FULL_CLASS = 10  # in a class with fewer images, likeness counts for less
+MEANINGFUL_MARGIN, KNOWN_MARGIN = 1.5, 2.5  # logits by which the best name beats the generic captions
+CLEAR_CERTAINTY, LEAST_CERTAINTY = 0.4, 0.2  # 1 is a sure class and 0 an even guess
+RANK_POWER, MISREAD_SHARE, CLEAR_ODDS = 5, 0.1, 2.0
+CANDIDATES, CHUNK = 8192, 1024  # neighbours come from a sample of a larger target, so the cost grows with N and not N²
+
+
+class Votes(NamedTuple):
+    """A guide's logits for the class names, N x K, and for the best caption that fits any image, N."""
+
+    names: Tensor
+    generic: Tensor
+
+
+class Verdict(NamedTuple):
+    """What the witnesses agree on."""
+
+    labels: Tensor  # N x K probabilities
+    known: Tensor  # N; all true in a closed set
+    names_set_aside: Literal["meaningless", "contradicted"] | None
+    swapped: Tensor  # K; for each class whose name seems exchanged with another's, that class, and otherwise -1
+
+
+@torch.no_grad()
+def consensus(
+    logits: Tensor,
+    renormalised: Tensor | None,
+    embeddings: Tensor,
+    votes: Votes | None = None,
+    *,
+    features: Tensor | None = None,
+    allowed: Tensor | None = None,
+    prior: Tensor | None = None,
+    open_set: bool = False,
+) -> Verdict:
+    """Soft labels for a whole target.
+
+    Args:
+        logits: The source model's, N x K, under its own BatchNorm statistics.
+        renormalised: The same under the target's statistics, or None for a model without BatchNorm.
+        embeddings: The guide's, N x D, neither centred nor scaled.
+        votes: The guide's, if it reads the class names.
+        features: The source model's, N x any width, from the same pass as `logits`.
+        allowed: For each class, whether it may get an image. None is all.
+        prior: The classes' shares, if they are known. A class with a share of 0 gets no image.
+        open_set: Whether images may belong to none of the classes.
+    """
+    with torch.autocast(logits.device.type, enabled=False):
+        labels = torch.zeros_like(logits, dtype=torch.float32)
+        swapped = torch.full(logits.shape[1:], -1, device=logits.device)
+        allowed = allowed if prior is None else prior > 0
+        present = (swapped < 0 if allowed is None else allowed.to(logits.device)).nonzero()[:, 0]
+        shares = None if prior is None else (prior / prior.sum()).to(labels)[present]
+        if renormalised is not None and severely_shifted(logits.float(), renormalised.float()):
+            logits = renormalised.float().lerp(logits.float(), OWN_SHARE)
+        source, points = logits.float()[:, present].log_softmax(1), F.normalize(embeddings.float(), dim=1)
+        joint = points if features is None else torch.cat([points, FEATURE_WEIGHT * F.normalize(features.float())], 1)
+        neighbours = nearest_others(joint)
+
+        known = torch.ones_like(source[:, 0], dtype=torch.bool)
+        names = torch.zeros_like(source)
+        set_aside: Literal["meaningless", "contradicted"] | None = None
+        if votes is not None:
+            said = votes.names.float()[:, present]
+            margins = said.amax(1) - votes.generic
+            if open_set:
+                named = _smoothed(margins, neighbours).maximum(margins) > KNOWN_MARGIN
+                known = named | (_certainty(source, neighbours) > CLEAR_CERTAINTY)
+            support = support_for_order(source[known], said[known])
+            # The upper quartile, because unknown images pull the mean down.
+            if margins.quantile(0.75) < MEANINGFUL_MARGIN and support < CLEAR_ODDS:
+                set_aside = "meaningless"
+            elif support < -CLEAR_ODDS:
+                set_aside = "contradicted"
+            else:
+                partners = swapped_pairs(source[known], said[known])
+                names = said.maximum(said[:, partners])  # within a pair, the source model decides
+                swapped[present] = torch.where(present[partners] == present, -1, present[partners])
+        if open_set and (votes is None or set_aside):
+            certainty = _certainty(source, neighbours)  # under a large shift it is low on known images too
+            known = certainty >= (certainty.quantile(0.75) / 2).clamp(max=LEAST_CERTAINTY)
+
+        soft = (source + NAME_WEIGHT * names).softmax(1)
+        if known.sum() > 1 and len(present) > 1:
+            neighbours = neighbours if known.all() else nearest_others(joint[known])
+            soft[known] = _agree(source[known], names[known], points[known], neighbours, shares)
+        return Verdict(labels.index_copy_(1, present, soft), known, set_aside, swapped)
+
+
+def _agree(source: Tensor, names: Tensor, points: Tensor, neighbours: Tensor, shares: Tensor | None) -> Tensor:
+    """What all images share is bias in an even target, and the class itself in a target of one class."""
+    found = refine(source + NAME_WEIGHT * names, points, neighbours).mean(0) if shares is None else shares
+    evenness = (torch.special.entr(found).sum().exp() - 1) / (len(found) - 1)
+    names, points = names - evenness * names.mean(0), F.normalize(points - evenness * points.mean(0), dim=1)
+    return refine(source + NAME_WEIGHT * names, points, neighbours, shares)
+
+
+def refine(evidence: Tensor, points: Tensor, neighbours: Tensor, shares: Tensor | None = None) -> Tensor:
+    """Rounds in which each image's `evidence` is joined by class centroids, its neighbours and the class shares."""
+    labels = evidence.softmax(1)
+    for _ in range(ROUNDS):
+        # An image is taken out of every centroid before it is compared with it, or it would confirm its own label.
+        sums, others = labels.T @ points, (labels.sum(0) - labels).clamp_(min=0)
+        products = points @ sums.T - labels
+        lengths = (sums.square().sum(1) - labels * (2 * products + labels)).clamp_(min=0).add_(0.25).sqrt_()
+        cosines = products.div_(lengths)
+        cosines += ((labels * cosines).sum(1).mean() - cosines) / (others + 1)  # a rare class gets the typical cosine
+        support = CENTROID_WEIGHT * cosines + NEIGHBOUR_WEIGHT * F.embedding_bag(neighbours, labels)
+        support += SHARE_WEIGHT * ((labels.mean(0) if shares is None else shares) + 1e-4).log()
+        trust = ((labels * others).sum(1, keepdim=True) / FULL_CLASS).clamp(max=1)
+        labels = F.threshold((evidence + trust * support).softmax(1), 1e-12, 0)  # subnormal floats are slow
+    return labels
+
+
+def nearest_others(points: Tensor) -> Tensor:
+    """For each row, the `NEIGHBOURS` other rows with the largest dot product. A lone row is its own neighbour."""
+    rows = torch.arange(len(points), device=points.device)
+    sample = torch.randperm(len(points), generator=torch.Generator().manual_seed(0))[:CANDIDATES].to(points.device)
+    candidates, count = points[sample].T, max(1, min(NEIGHBOURS, len(sample) - 1))
+    products = ((points[at] @ candidates).masked_fill_(at[:, None] == sample, -math.inf) for at in rows.split(CHUNK))
+    return torch.cat([sample[each.topk(count).indices] for each in products])
+
+
+def support_for_order(source: Tensor, names: Tensor) -> Tensor:
+    """The log odds that the names are in the classes' order and not shuffled. Each name in use is one trial.
+
+    Even a poor source model ranks a name's class high on that name's images. After a shuffle, any rank is as likely.
+    """
+    said, count = names.argmax(1), source.shape[1]
+    own = source.gather(1, said[:, None])
+    half_ranks = (source < own).sum(1) + (source <= own).sum(1)  # integers, so that the sums are exact on any device
+    sizes = said.bincount(minlength=count)
+    ranks = torch.zeros_like(sizes).index_add_(0, said, half_ranks) / (2 * count * sizes.clamp(min=1))
+    odds = MISREAD_SHARE + (1 - MISREAD_SHARE) * RANK_POWER * ranks ** (RANK_POWER - 1)
+    return (sizes / (sizes + 3) * odds.log()).sum()  # a name with few images is a weak trial
+
+
+def swapped_pairs(source: Tensor, names: Tensor) -> Tensor:
+    """Each class's partner, or else itself. The source model gives most of each partner's images to the other."""
+    said, count = names.argmax(1), source.shape[1]
+    pairs, sizes = (said * count + source.argmax(1)).unique(return_counts=True)
+    pairs = pairs[(2 * sizes > said.bincount(minlength=count)[pairs // count]) & (sizes >= 3)]
+    classes = torch.arange(count, device=source.device)
+    rivals = classes.index_put((pairs // count,), pairs % count)
+    return torch.where(rivals[rivals] == classes, rivals, classes)
+
+
+def _smoothed(values: Tensor, neighbours: Tensor) -> Tensor:
+    return (values + sum(values[column] for column in neighbours.T)) / (1 + neighbours.shape[1])
+
+
+def _certainty(source: Tensor, neighbours: Tensor) -> Tensor:
+    """High where the source model is sure of one class on an image and on those around it."""
+    probabilities = source.exp()
+    for _ in range(3):
+        probabilities = _smoothed(probabilities, neighbours)
+    return 1 - torch.special.entr(probabilities).sum(1) / math.log(max(2, source.shape[1]))

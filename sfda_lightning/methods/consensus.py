@@ -1,0 +1,87 @@
+"""Training on the labels that the source model, the class names and a guide agree on."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from sfda_lightning.callbacks import FixedStatistics, Guide, SoftLabels
+from sfda_lightning.functional.losses import even_guess, masked_mean
+from sfda_lightning.methods.base import Method
+from sfda_lightning.methods.optimisers import OptimizerChoice
+from sfda_lightning.models import Classifier
+from sfda_lightning.outputs import Step
+from sfda_lightning.target import GuideModel
+from sfda_lightning.target.guides import SIGLIP2
+
+WARMUP = 0.1  # of the run
+
+
+class Consensus(Method):
+    """Cross-entropy on the guide's consensus labels, which stay fixed. It is `adapt`'s default.
+
+    In an open set, the model learns to be unsure of the images that the guide finds unknown.
+
+    Args:
+        model: The source model.
+        guide: See `Method`. With None, the labels are SHOT's, made afresh each epoch.
+        label_smoothing: The share of each label that is spread over the classes.
+        frozen: The share of the backbone's tensors, from the input on, that does not train.
+        optimizer: See `ClassifierModule`.
+        backbone_factor: See `ClassifierModule`.
+        decay_power: See `ClassifierModule`. None is a warm-up and then a cosine.
+        train_head: See `Method`.
+        options: See `Method`.
+    """
+
+    default_epochs = 10
+
+    def __init__(
+        self,
+        model: Classifier | str | Path,
+        *,
+        guide: Guide | GuideModel | str | None = SIGLIP2,
+        label_smoothing: float = 0.1,
+        frozen: float = 0.5,
+        optimizer: OptimizerChoice = "relative",
+        backbone_factor: float = 1.0,
+        decay_power: float | None = None,
+        train_head: bool = True,
+        **options: Any,
+    ) -> None:
+        options |= {"optimizer": optimizer, "backbone_factor": backbone_factor, "decay_power": decay_power}
+        super().__init__(model, guide=guide, train_head=train_head, **options)
+        if not (0 <= label_smoothing < 1 and 0 <= frozen < 1):
+            raise ValueError(f"{label_smoothing=} and {frozen=} are shares, from 0 up to but not including 1.")
+        self.label_smoothing, self.frozen = label_smoothing, frozen
+        self.labels, self.statistics = SoftLabels(), FixedStatistics()
+        self._paused: list[nn.Parameter] = []
+
+    def loss(self, step: Step) -> dict[str, Tensor]:
+        weak = step.student["weak"]
+        labelled = F.cross_entropy(weak.logits, self.labels.of(weak), reduction="none")
+        unsure = even_guess(weak.logits, self.model.allowed)
+        losses = labelled.lerp(unsure, self.label_smoothing)
+        if self.guided:
+            return {"pseudo_label": losses.where(self.census.known[step.indices], unsure).mean()}
+        return {"pseudo_label": masked_mean(losses, self.labels.usable[step.indices])}
+
+    def rate(self) -> float:
+        if self.decay_power is not None:
+            return super().rate()
+        warmed = min(1, (self.global_step + 1) / (WARMUP * self.total_steps))
+        return warmed * (1 + math.cos(math.pi * max(0, self.progress - WARMUP) / (1 - WARMUP))) / 2
+
+    def setup(self, stage: str) -> None:
+        if stage == "fit":
+            backbone = list(self.model.encoder.parameters())
+            for weight in backbone[: int(self.frozen * len(backbone))]:
+                self._paused += [weight] * weight.requires_grad
+                weight.requires_grad_(False)
+        super().setup(stage)
+
+    def teardown(self, stage: str) -> None:
+        while self._paused:  # or the next method that is given this model would leave them frozen too
+            self._paused.pop().requires_grad_(True)
