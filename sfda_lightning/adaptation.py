@@ -109,8 +109,8 @@ def adapt(
         guard = _callback(settings, CollapseGuard)
         workshop = Workshop(out, _run_name(module, data, settings), overwrite)
         trainer = resumable_trainer(workshop.checkpoint, **settings)
-        if hasattr(module, "guide") and not workshop.checkpoint.exists():
-            module.guide.model.preprocessing  # noqa: B018 (a guide that cannot be had says so before any work)
+        if (used := _guide(module, settings)) and not workshop.checkpoint.exists():
+            used.model.preprocessing  # noqa: B018 (a guide that cannot be had says so before any work)
         before = _outputs(trainer, module, data)
         with suppress(NonFiniteError), warnings.catch_warnings():  # the guard has gone back to sound weights
             warnings.filterwarnings("ignore", ".*does not have many workers")
@@ -179,11 +179,11 @@ def _classifier(model: Classifier | nn.Module | str | Path) -> Classifier:
 def _method(
     kind: Callable[..., Method] | None, model: Classifier, guide: Any, options: dict[str, Any], callbacks: list[Any]
 ) -> Method:
-    kind = kind or (SHOT if guide is None else Consensus)
-    options = {"optimizer": "relative", "seed": 0} | options
-    module = kind(model, guide=guide, **options)
+    make: Callable[..., Method] = kind or (SHOT if guide is None else Consensus)
+    options = {"optimizer": "relative", "seed": 0, **options}
+    module = make(model, guide=guide, **options)
     labelled = any(isinstance(part, State) and part.role == "labels" for part in (*vars(module).values(), *callbacks))
-    return module if labelled or guide is None else kind(model, guide=None, **options)
+    return module if labelled or guide is None else make(model, guide=None, **options)
 
 
 def _datamodule(images: Images, model: Classifier | None = None, batch_size: int = 64) -> DomainDataModule:
@@ -216,6 +216,11 @@ def _callback(settings: dict[str, Any], kind: type[C]) -> C:
     return next(callback for callback in settings["callbacks"] if isinstance(callback, kind))
 
 
+def _guide(module: Method, settings: dict[str, Any]) -> Guide | None:
+    """The user's callback, or else the method's own."""
+    return next((it for it in (*settings["callbacks"], *vars(module).values()) if isinstance(it, Guide)), None)
+
+
 def _run_name(module: Method, data: DomainDataModule, settings: dict[str, Any]) -> str:
     """Names the checkpoint, so that only a call that would train the same model resumes it."""
     method = {name: value for name, value in vars(module).items() if not name.startswith("_")}
@@ -224,7 +229,8 @@ def _run_name(module: Method, data: DomainDataModule, settings: dict[str, Any]) 
     images = (data.fingerprint, data.batch_size, data.scoring_images.labels)  # a checkpoint holds accuracies too
     training = {name: value for name, value in settings.items() if name not in ONLY_WATCH}
     training["callbacks"] = [callback for callback in settings["callbacks"] if _steers_training(callback)]
-    return identity(type(module), dict(module.hparams), method, model, images, training)
+    guide = (used := _guide(module, settings)) and (used.model.describe() or used.model)
+    return identity(type(module), dict(module.hparams), guide, method, model, images, training)
 
 
 def _steers_training(callback: L.Callback) -> bool:

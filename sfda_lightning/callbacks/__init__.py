@@ -3,6 +3,7 @@
 from sfda_lightning.callbacks.bank import MemoryBank
 from sfda_lightning.callbacks.census import Census
 from sfda_lightning.callbacks.collapse import CollapseGuard
+from sfda_lightning.callbacks.frozen import FrozenLayers
 from sfda_lightning.callbacks.guide import Guide
 from sfda_lightning.callbacks.labels import CentroidLabels, Prototypes, PseudoLabels, SoftLabels
 from sfda_lightning.callbacks.queue import Queue
@@ -28,6 +29,7 @@ __all__ = [
     "Evaluation",
     "FiniteGuard",
     "FixedStatistics",
+    "FrozenLayers",
     "Guide",
     "GuideUnavailableError",
     "History",

@@ -21,7 +21,7 @@ class Census(Reader):
     role = "census"
     prior: Tensor
     known: Tensor
-    uneven = source_statistics = False
+    uneven = shifted = False
 
     def __init__(self, min_count: int = 10) -> None:
         super().__init__()
@@ -39,7 +39,7 @@ class Census(Reader):
     def start(self, assumptions: Assumptions, images: int) -> None:
         """Believe what the user has said, until a refresh."""
         self.prior, self.known = assumptions.shares.clone(), torch.ones(images, dtype=torch.bool)
-        self.uneven = self.source_statistics = False
+        self.uneven = self.shifted = False
 
     def is_due(self, clock: Clock) -> bool:
         setting, uniform = clock.assumptions.setting, clock.assumptions.prior == "uniform"
@@ -53,14 +53,15 @@ class Census(Reader):
     def refresh(self, target: Target, method: Any = None) -> None:
         self.known = shares.known_images(target) if target.assumptions.setting == "open" else target.known
         if self.needs_renormalised(target.assumptions):
-            found = uneven.with_shares(replace(target, known=self.known))
-            self.prior, self.uneven, self.source_statistics = found.prior.clone(), found.uneven, found.source_statistics
+            self.shifted = target.shifted
+            if (found := uneven.unequal_shares(replace(target, known=self.known), self.shifted)) is not None:
+                self.prior, self.uneven = found.clone(), True
         elif target.assumptions.setting == "partial":
             self.prior = shares.often_predicted(target, self.min_count)
 
     def fill(self, target: Target) -> Target:
-        beliefs = {name: getattr(self, name) for name in ("prior", "known", "uneven", "source_statistics")}
-        return replace(target, **beliefs)
+        fixed = uneven.needs_source_statistics(self.uneven, self.shifted)
+        return replace(target, prior=self.prior, known=self.known, uneven=self.uneven, source_statistics=fixed)
 
     def summary(self) -> dict[str, Tensor]:
         if self.refreshed_at is None:
@@ -68,4 +69,4 @@ class Census(Reader):
         return {"classes_present": self.present.sum().float(), "known_share": self.known.float().mean()}
 
     def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {"uneven": self.uneven, "source_statistics": self.source_statistics}
+        return super().state_dict() | {"uneven": self.uneven, "shifted": self.shifted}

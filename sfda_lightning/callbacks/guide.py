@@ -40,6 +40,7 @@ class Guide(Reader):
     consensus: Tensor
     known: Tensor
     note: str | None = None
+    reads_names = True
 
     def __init__(
         self,
@@ -57,6 +58,8 @@ class Guide(Reader):
             raise ValueError(f"image_size and weights are for a timm model, which {name!r} is not.")
         else:
             self.model = name if isinstance(name, GuideModel) else ImageTextGuide(name)
+        if cache and not self.model.describe():
+            raise ValueError(f"A cache could not tell two of {type(self.model).__name__} apart. Write its `describe`.")
 
     @property
     def arguments(self) -> dict[str, Any]:
@@ -68,6 +71,7 @@ class Guide(Reader):
     def reset(self, method: Host) -> None:
         super().reset(method)
         vars(self).pop("features", None)
+        self.reads_names = True
 
     def on_train_start(self, trainer: Trainer, method: Any) -> None:
         if not hasattr(self, "features"):  # a checkpoint brings them
@@ -79,7 +83,9 @@ class Guide(Reader):
 
     def refresh(self, target: Target, method: Any = None) -> None:
         assumed = target.assumptions
-        votes = self.model.vote(self.features, assumed.names)
+        votes = self.model.vote(self.features, assumed.names) if self.reads_names else None
+        if not all(part.isfinite().all() for part in votes or ()):
+            raise ValueError(f"The votes of the guide {type(self.model).__name__} are not finite. Check its weights.")
         self.model.release()
         stated = assumed.prior == "stated" or (assumed.prior == "uniform" and assumed.setting != "partial")
         verdict = consensus(

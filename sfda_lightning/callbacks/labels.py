@@ -38,7 +38,7 @@ class PseudoLabels(Reader):
         return replace(target, labels=self.labels, usable=self.usable)
 
     def settings(self) -> dict[str, Any]:
-        return {"refresh_every": self.interval}
+        return {"refresh_every": self.steps_between}
 
     def of(self, batch: Outputs) -> Tensor:
         """The labels of a batch."""

@@ -33,7 +33,7 @@ class LabelFreeScores(Watcher):
         return self._scores(self.source)
 
     def refresh(self, target: Target, method: Any = None) -> None:
-        self.indices, self.features, self.logits = target.indices, target.features, target.logits
+        self.indices, self.features, self.logits = target
         self._scored_at = None
 
     def review(self, target: Target, method: Host) -> dict[str, float]:

@@ -5,7 +5,6 @@ from typing import Any
 from lightning import Trainer
 
 from sfda_lightning.fit.state import Host, Reader
-from sfda_lightning.internals import batch_norms
 from sfda_lightning.target import Target, uneven
 
 
@@ -25,16 +24,13 @@ class FixedStatistics(Reader):
 
     def refresh(self, target: Target, method: Any = None) -> None:
         self.fixed = target.source_statistics
+        if method is not None:  # at once, so that a logger sees the first step's rates too
+            self.on_train_batch_start(method.trainer, method)
 
-    def on_train_start(self, trainer: Trainer, method: Any) -> None:
-        if self.fixed and batch_norms(method.model):
+    def on_train_batch_start(self, trainer: Trainer, method: Any, *_: Any) -> None:
+        if self.fixed and uneven.keep_statistics(method.model):
             for optimizer in trainer.optimizers:
-                schedules = [it.scheduler for it in trainer.lr_scheduler_configs if it.scheduler.optimizer is optimizer]
-                self.divisor = uneven.slow_down(optimizer, schedules)
-
-    def on_train_batch_start(self, trainer: Trainer, method: Any, batch: Any, batch_idx: int) -> None:
-        if self.fixed:
-            uneven.keep_statistics(method.model)
+                self.divisor = uneven.slow_down(optimizer)
 
     def settings(self) -> dict[str, Any]:
         return {"fixed_statistics": self.divisor > 1, "lr_divisor": self.divisor}

@@ -55,7 +55,9 @@ def _embed(guide: GuideModel, data: DomainDataModule, trainer: Trainer) -> Tenso
         images = Views().test(batch.images.to(trainer.strategy.root_device), guide.preprocessing.image_size)
         with trainer.precision_plugin.forward_context():
             batches.append(gather(guide.embed(images).float(), trainer))
-    return torch.cat(batches)[: data.num_images]
+    if not (embeddings := torch.cat(batches)[: data.num_images]).isfinite().all():
+        raise ValueError(f"The embeddings of the guide {type(guide).__name__} are not finite. Try a wider precision.")
+    return embeddings
 
 
 def _name(content: bytes, maker: str) -> str:

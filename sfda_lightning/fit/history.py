@@ -19,9 +19,14 @@ class History(State):
     def reset(self, method: Host) -> None:
         self.epochs, self._validated = [], False
 
-    def on_train_start(self, trainer: Trainer, module: Any) -> None:
-        for logger in trainer.loggers:  # the other callbacks have worked out their settings by now
-            logger.log_hyperparams(module.settings)
+    def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
+        self._announced = False
+
+    def on_train_batch_start(self, trainer: Trainer, module: Any, *_: Any) -> None:
+        if not self._announced:  # only now have all the callbacks worked out their settings
+            for logger in trainer.loggers:
+                logger.log_hyperparams(module.settings)
+            self._announced = True
 
     def on_validation_end(self, trainer: Trainer, module: LightningModule) -> None:
         self._validated = not trainer.sanity_checking

@@ -84,7 +84,7 @@ class Reader(State):
     once = False  # only before the first step
     passive = False  # it never starts a pass, and takes part in those that other readers start
     refreshed_at: int | None = None
-    interval: int | None = None
+    steps_between: int | None = None
 
     def __init__(self, every: int | None = None, at_least: int = 1) -> None:
         if (every is not None and every < 1) or at_least < 1:
@@ -92,7 +92,7 @@ class Reader(State):
         self.every, self.at_least = every, at_least
 
     def refresh(self, target: Target, method: Any = None) -> None:
-        """Recompute from the description of the target. The library's own readers use nothing else."""
+        """Recompute from the description of the target. Labellers and thresholds use nothing else."""
         raise NotImplementedError
 
     def fill(self, target: Target) -> Target:
@@ -100,10 +100,10 @@ class Reader(State):
         return target
 
     def is_due(self, clock: Clock) -> bool:
-        self.interval = self.every or max(1, min(clock.steps_per_epoch, clock.total_steps // self.at_least))
+        self.steps_between = self.every or max(1, min(clock.steps_per_epoch, clock.total_steps // self.at_least))
         if self.refreshed_at is None:
             return True
-        return not self.once and clock.step // self.interval > self.refreshed_at // self.interval
+        return not self.once and clock.step // self.steps_between > self.refreshed_at // self.steps_between
 
     def needs_renormalised(self, assumptions: Assumptions) -> bool:
         """Whether its next refresh reads `target.renormalised`, which takes a second pass."""
@@ -113,7 +113,7 @@ class Reader(State):
         self.refreshed_at = None
 
     def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {"refreshed_at": self.refreshed_at, "interval": self.interval}
+        return super().state_dict() | {"refreshed_at": self.refreshed_at, "steps_between": self.steps_between}
 
 
 class Watcher(Reader):

@@ -68,11 +68,12 @@ class TargetPass(State):
             if reader in due:
                 reader.refresh(target, method)
                 reader.refreshed_at = method.global_step
-                make_equal(reader.tensors().values(), method.trainer)  # a GPU's sums depend on its threads' order
+                _agree(reader, method.trainer)
             target = reader.fill(target)
         return target
 
-    def _refresh(self, method: Adapting) -> None:
+    def refresh(self, method: Adapting) -> None:
+        """Refresh the readers that are due."""
         clock, labeller = method.clock, method.states.get("labels")
         clock = clock._replace(relabelling=labeller.is_due(clock) if isinstance(labeller, Reader) else None)
         due = [reader for reader in _of_kind(Reader, method) if reader.is_due(clock)]
@@ -85,11 +86,8 @@ class TargetPass(State):
         if method.trainer.should_stop:  # a watcher may have gone back to earlier weights
             self._outputs = None
 
-    def on_train_start(self, trainer: Trainer, method: Any) -> None:
-        self._refresh(method)  # before the settings and the first rates are logged
-
     def on_train_batch_start(self, trainer: Trainer, method: Any, batch: Any, batch_idx: int) -> None:
-        self._refresh(method)  # not at an epoch's start, which Lightning skips when it resumes from a step
+        self.refresh(method)  # not at an epoch's start, which Lightning skips when it resumes from a step
         self._outputs = None
 
     def on_train_epoch_end(self, trainer: Trainer, method: Any) -> None:
@@ -113,6 +111,12 @@ class TargetPass(State):
 
     def on_exception(self, trainer: Trainer, method: Any, exception: BaseException) -> None:
         self.reset(method)
+
+
+def _agree(reader: Reader, trainer: Trainer) -> None:
+    """Every process takes the first one's tensors and decisions, because a GPU's sums depend on its threads' order."""
+    make_equal(reader.tensors().values(), trainer)
+    vars(reader).update(trainer.strategy.broadcast({k: it for k, it in vars(reader).items() if isinstance(it, bool)}))
 
 
 def _of_kind(kind: type, method: Adapting) -> list[Any]:

@@ -82,8 +82,11 @@ def consensus(
                 named = _smoothed(margins, neighbours).maximum(margins) > KNOWN_MARGIN
                 known = named | (_certainty(source, neighbours) > CLEAR_CERTAINTY)
             support = support_for_order(source[known], said[known])
-            # The upper quartile, because unknown images pull the mean down.
-            if margins.quantile(0.75) < MEANINGFUL_MARGIN and support < CLEAR_ODDS:
+            # High quantiles, because unknown images pull the mean down. In an open set they may be most.
+            fitting = margins.quantile(0.75) >= MEANINGFUL_MARGIN or (
+                open_set and margins.quantile(0.95) > KNOWN_MARGIN
+            )
+            if not fitting and support < CLEAR_ODDS:
                 set_aside = "meaningless"
             elif support < -CLEAR_ODDS:
                 set_aside = "contradicted"

@@ -12,6 +12,7 @@ from sfda_lightning.data import Batch
 from sfda_lightning.distributed import gather
 from sfda_lightning.fit import trainers
 from sfda_lightning.fit.state import Clock
+from sfda_lightning.methods import checkpoints
 from sfda_lightning.methods.module import ClassifierModule
 from sfda_lightning.models import Classifier
 from sfda_lightning.outputs import Outputs, Step
@@ -80,8 +81,20 @@ class Method(ClassifierModule):
         return assumptions(self.model, self.prior, self.setting, self.rejection, self.descriptions)
 
     def _reset_states(self) -> None:
-        super()._reset_states()
         self.census.start(self.assumptions, self.data.num_images)
+        super()._reset_states()
+
+    def on_train_start(self) -> None:
+        self.target_pass.refresh(self)  # type: ignore[arg-type]  # before a logger takes the first rates
+
+    def lr_scheduler_step(self, scheduler: Any, metric: Any) -> None:
+        with uneven.usual_rates(scheduler.optimizer):
+            super().lr_scheduler_step(scheduler, metric)
+
+    def _run_description(self) -> dict[str, Any]:
+        guide = self.states.get("guide")
+        read = [guide.arguments | {"weights": None}, self.assumptions.names] if isinstance(guide, Guide) else None
+        return super()._run_description() | checkpoints.plain({"guide": read})
 
     def loss(self, step: Step) -> dict[str, Tensor]:
         """The named terms whose sum is the loss of the global batch. This runs in fp32, and each term is logged."""

@@ -30,6 +30,8 @@ def plain(arguments: dict[str, Any]) -> dict[str, Any]:
             return asdict(value)
         if isinstance(value, Guide | GuideModel):
             return (value if isinstance(value, Guide) else Guide(value)).arguments
+        if isinstance(value, Path):
+            return str(value)
         if isinstance(value, set | frozenset):
             return sorted(value)
         if isinstance(value, np.generic | np.ndarray | torch.Tensor):
@@ -50,7 +52,11 @@ def revived(arguments: dict[str, Any]) -> dict[str, Any]:
     if isinstance(guide := arguments.get("guide"), dict) and "classes" in guide:
         raise ValueError(f"The checkpoint's guide is your own {guide['classes'][0]}. Pass it again, or guide=None.")
     kinds = {"views": Views, "guide": Guide}
-    return {k: kinds[k](**value) if k in kinds and isinstance(value, dict) else value for k, value in arguments.items()}
+    given = {name: value for name, value in arguments.items() if name in kinds and isinstance(value, dict)}
+    # LightningCLI stores an object as its class's path and its `init_args`.
+    return arguments | {
+        name: kinds[name](**it.get("init_args", {}) if "class_path" in it else it) for name, it in given.items()
+    }
 
 
 def entry(checkpoint: dict[str, Any]) -> dict[str, Any]:
@@ -64,9 +70,11 @@ def entry(checkpoint: dict[str, Any]) -> dict[str, Any]:
 
 def as_format_2(checkpoint: dict[str, Any], absent: list[str], data: DomainDataModule) -> dict[str, Any]:
     """Our entry of a checkpoint of format 1, to resume on `data`. The callbacks' states are migrated in place."""
-    if census := checkpoint.get("callbacks", {}).get(f"{KEY}/census"):
-        census["source_statistics"] = census["uneven"]
-        checkpoint["callbacks"][f"{KEY}/statistics"] = {"fixed": census["uneven"], "refreshed_at": 0}
+    states = checkpoint.get("callbacks", {})
+    if census := states.get(f"{KEY}/census"):
+        states[f"{KEY}/statistics"] = {"fixed": census["uneven"], "refreshed_at": 0}
+    if guide := states.get(f"{KEY}/guide"):
+        guide["reads_names"] = False  # its features are a timm encoder's, whichever guide takes them up
     saved = checkpoint[KEY]
     classifier = replace(Description.from_json(saved["classifier"]), absent=absent).to_json()
     images = data.fingerprint if saved["images"] == data.listing_fingerprint else saved["images"]
@@ -80,9 +88,10 @@ def refuse_other_run(saved: dict[str, Any], current: dict[str, Any]) -> None:
         "classifier": "for a model with other classes, preprocessing or architecture",
         "images": "on a different set of images",
         "roles": f"with the callbacks {saved['roles']}, where this run has {current['roles']}",
+        "guide": "with another guide or other descriptions",
     }
     for key, cause in causes.items():
-        if saved[key] != current[key]:
+        if saved.get(key, current.get(key)) != current.get(key):  # format 1 does not name its guide
             raise ValueError(
                 f"Cannot resume: the checkpoint was made {cause}. To start a new run from its weights, "
                 f"use `{saved['method']}.load_from_checkpoint(path).model`."

@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any
 
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
-from sfda_lightning.callbacks import FixedStatistics, Guide, SoftLabels
+from sfda_lightning.callbacks import FixedStatistics, FrozenLayers, Guide, SoftLabels
 from sfda_lightning.functional.losses import even_guess, masked_mean
 from sfda_lightning.methods.base import Method
 from sfda_lightning.methods.optimisers import OptimizerChoice
@@ -53,11 +53,10 @@ class Consensus(Method):
     ) -> None:
         options |= {"optimizer": optimizer, "backbone_factor": backbone_factor, "decay_power": decay_power}
         super().__init__(model, guide=guide, train_head=train_head, **options)
-        if not (0 <= label_smoothing < 1 and 0 <= frozen < 1):
-            raise ValueError(f"{label_smoothing=} and {frozen=} are shares, from 0 up to but not including 1.")
-        self.label_smoothing, self.frozen = label_smoothing, frozen
-        self.labels, self.statistics = SoftLabels(), FixedStatistics()
-        self._paused: list[nn.Parameter] = []
+        if not 0 <= label_smoothing < 1:
+            raise ValueError(f"label_smoothing is a share, from 0 up to but not including 1, not {label_smoothing}.")
+        self.label_smoothing = label_smoothing
+        self.labels, self.statistics, self.frozen = SoftLabels(), FixedStatistics(), FrozenLayers(frozen)
 
     def loss(self, step: Step) -> dict[str, Tensor]:
         weak = step.student["weak"]
@@ -68,20 +67,12 @@ class Consensus(Method):
             return {"pseudo_label": losses.where(self.census.known[step.indices], unsure).mean()}
         return {"pseudo_label": masked_mean(losses, self.labels.usable[step.indices])}
 
-    def rate(self) -> float:
+    def lr_factor(self) -> float:
         if self.decay_power is not None:
-            return super().rate()
+            return super().lr_factor()
         warmed = min(1, (self.global_step + 1) / (WARMUP * self.total_steps))
         return warmed * (1 + math.cos(math.pi * max(0, self.progress - WARMUP) / (1 - WARMUP))) / 2
 
-    def setup(self, stage: str) -> None:
-        if stage == "fit":
-            backbone = list(self.model.encoder.parameters())
-            for weight in backbone[: int(self.frozen * len(backbone))]:
-                self._paused += [weight] * weight.requires_grad
-                weight.requires_grad_(False)
-        super().setup(stage)
-
-    def teardown(self, stage: str) -> None:
-        while self._paused:  # or the next method that is given this model would leave them frozen too
-            self._paused.pop().requires_grad_(True)
+    @property
+    def settings(self) -> dict[str, Any]:
+        return super().settings | ({"decay_power": "cosine"} if self.decay_power is None else {})

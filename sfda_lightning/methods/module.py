@@ -83,7 +83,7 @@ class ClassifierModule(internals.HookedModule):
         self.evaluation, self.guard, self.history = Evaluation(), FiniteGuard(), History()
         self.memory = MemoryReuse()
         self.states: dict[str, State] = {}
-        self._resolved: set[str] = set()
+        self._resolved: dict[str, Any] = {}  # the default that each setting took, or None where it was given
         self._identity = object()
         self._fitted_images: str | None = None
 
@@ -97,8 +97,9 @@ class ClassifierModule(internals.HookedModule):
         return optimisers.DEFAULTS[self.optimizer] if isinstance(self.optimizer, str) else {}
 
     def _resolve(self, name: str, default: Any) -> None:
-        self._resolved.add(name)
-        if getattr(self, name) is None:
+        open_to_default = getattr(self, name) in (None, self._resolved.get(name))  # an earlier run's may not hold
+        self._resolved[name] = default if open_to_default else None
+        if open_to_default:
             setattr(self, name, default)
 
     @property
@@ -108,6 +109,11 @@ class ClassifierModule(internals.HookedModule):
             **self.hparams,
             **{name: getattr(self, name) for name in (*self._resolved, "views", "setting", "seed")},
         }
+        if type(self).configure_optimizers is not ClassifierModule.configure_optimizers and self.attached_trainer:
+            for optimizer in self.trainer.optimizers:  # a subclass's own
+                own = {name: optimizer.param_groups[-1].get(name) for name in ("lr", "initial_lr", "weight_decay")}
+                settings |= {"optimizer": type(optimizer).__name__, "lr": own["initial_lr"] or own["lr"]}
+                settings["weight_decay"] = own["weight_decay"]
         for state in self.states.values():
             settings |= state.settings()
         return checkpoints.plain(settings)
@@ -172,7 +178,7 @@ class ClassifierModule(internals.HookedModule):
     def on_fit_end(self) -> None:
         self.eval()
 
-    def rate(self) -> float:
+    def lr_factor(self) -> float:
         """What the schedule multiplies the rates by at this step."""
         return optimisers.decay(self.progress, self.decay_power, self.decay_rate)
 
@@ -181,9 +187,10 @@ class ClassifierModule(internals.HookedModule):
         fused = self.trainer.precision != "16-mixed" and not self.trainer.gradient_clip_val
         settings = (self.optimizer, self.lr, self.weight_decay, self.backbone_factor, fused)
         optimizer = optimisers.build_optimizer(self, self.model.encoder, *settings)
-        for name in ("lr", "weight_decay"):  # a function's own
-            self._resolve(name, optimizer.defaults.get(name))
-        schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda _: self.rate())
+        for name in ("lr", "weight_decay"):
+            if getattr(self, name) is None:  # a function's own
+                self._resolve(name, optimizer.defaults.get(name))
+        schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda _: self.lr_factor())
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
 
     # Training

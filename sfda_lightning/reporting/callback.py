@@ -49,7 +49,7 @@ class WriteReport(Reader):
         return self.refreshed_at is None and self._scores is None
 
     def refresh(self, target: Target, method: Any = None) -> None:
-        self.indices, self.features, self.logits = target.indices, target.features, target.logits
+        self.indices, self.features, self.logits = target
 
     def on_train_end(self, trainer: Trainer, method: Any) -> None:
         self._reported, keeper = True, self._scores or self

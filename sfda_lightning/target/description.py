@@ -1,5 +1,6 @@
 """The one description of the target that labellers, thresholds and scores read."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Literal, Self
 
@@ -108,6 +109,10 @@ class Target:
         if self.consensus is not None:
             return self.consensus
         return self.renormalised.softmax(1) if self.renormalised is not None and self.shifted else self.probabilities
+
+    def __iter__(self) -> Iterator[Tensor]:
+        """It unpacks as `Outputs` does."""
+        return iter((self.indices, self.features, self.logits))
 
     def rows(self, selection: Tensor | slice) -> Self:
         """The description of some of the images."""

@@ -42,6 +42,8 @@ def assumptions(
         if name not in positions or not (isinstance(text, str) and text.strip()):
             raise ValueError(f"descriptions must map names in `model.classes` to text, but has {name!r}: {text!r}.")
         names[positions[name]] = text
+    if setting == "open" and model.allowed.sum() < 2:
+        raise ValueError("An open set needs two or more classes that are not absent: a model of one is never unsure.")
     if isinstance(prior, Mapping) and (stated := stated_weights(prior, model.classes)) is not None:
         return Assumptions(names, stated, "stated", setting, rejection)
     kind: Any = prior if isinstance(prior, str) else "listed"

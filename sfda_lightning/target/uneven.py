@@ -1,7 +1,7 @@
 """Whether a target is uneven, and all that this changes. On an even target each method is its paper's."""
 
-from collections.abc import Iterable
-from dataclasses import replace
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from torch import Tensor, nn
 from torch.optim import SGD, Optimizer
@@ -14,14 +14,16 @@ from sfda_lightning.target.shares import estimated_shares
 SGD_SLOWDOWN, OTHER_SLOWDOWN = 10, 3
 
 
-def with_shares(target: Target) -> Target:
-    """Decide the shares. Under a severe shift the predictions say nothing of them, so only a guide can tell."""
-    shifted = target.shifted
+def unequal_shares(target: Target, shifted: bool) -> Tensor | None:
+    """The shares, if they are not equal. Under a severe shift the predictions say nothing of them, but a guide does."""
     as_assumed = target.assumptions.prior == "stated" or (shifted and not target.guided) or not target.known.any()
     shares = target.prior if as_assumed else estimated_shares(target.known_rows())
-    if unevenness(shares) <= 1e-6:
-        return target
-    return replace(target, prior=shares, uneven=True, source_statistics=not shifted)
+    return shares if unevenness(shares) > 1e-6 else None
+
+
+def needs_source_statistics(uneven: bool, shifted: bool) -> bool:
+    """A batch's statistics carry its class mix. That does less harm than a severe shift does to the source's."""
+    return uneven and not shifted
 
 
 def expected_shares(prior: Tensor, uneven: bool) -> Tensor | None:
@@ -39,20 +41,28 @@ def trusted(labels: Tensor, target: Target) -> Tensor | bool:
     return labels == target.predictions if target.uneven and not target.guided else True
 
 
-def keep_statistics(model: nn.Module) -> None:
-    """BatchNorm keeps the source's statistics. A batch's own would remove what its few classes have in common."""
-    for layer in batch_norms(model):
+def keep_statistics(model: nn.Module) -> bool:
+    """Any BatchNorm keeps the source's statistics. A batch's own would remove what its few classes have in common."""
+    for layer in (layers := batch_norms(model)):
         layer.training = False
+    return bool(layers)
 
 
-def slow_down(optimizer: Optimizer, schedules: Iterable[object]) -> int:
+def slow_down(optimizer: Optimizer) -> int:
     """With fixed statistics nothing undoes a change of scale, and the usual rates overshoot. Lower them, once."""
     divisor = SGD_SLOWDOWN if isinstance(optimizer, SGD) else OTHER_SLOWDOWN
-    if "slowed" not in optimizer.param_groups[0]:  # the mark is checkpointed with the rates
-        for group in optimizer.param_groups:
-            group |= {name: rate / divisor for name, rate in group.items() if name.split("_")[-1] == "lr"}
-            group["slowed"] = True
-        for schedule in schedules:
-            if rates := getattr(schedule, "base_lrs", None):
-                rates[:] = [rate / divisor for rate in rates]
+    for group in optimizer.param_groups:
+        if "lr_divisor" not in group:  # it is checkpointed with the rates
+            group |= {"lr": group["lr"] / divisor, "lr_divisor": divisor}
     return divisor
+
+
+@contextmanager
+def usual_rates(optimizer: Optimizer) -> Iterator[None]:
+    """Undo `slow_down` for a scheduler's step, so that any scheduler works on its own rates."""
+    slowed = [group for group in optimizer.param_groups if "lr_divisor" in group]
+    for group in slowed:
+        group["lr"] = group["lr"] * group["lr_divisor"]
+    yield
+    for group in slowed:
+        group["lr"] = group["lr"] / group["lr_divisor"]

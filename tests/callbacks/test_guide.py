@@ -12,7 +12,7 @@ from sfda_lightning import EBPR, SHOT, AaD, Consensus, CRCo, Views
 from sfda_lightning.callbacks import Guide, GuideUnavailableError
 from sfda_lightning.data import DatasetDataModule, ImageFolderDataModule, read_image
 from sfda_lightning.models import Preprocessing
-from sfda_lightning.target import ImageTextGuide, TimmGuide
+from sfda_lightning.target import GuideModel, ImageTextGuide, TimmGuide
 from sfda_lightning.testing.toys import CLASSES, quiet_trainer, toy_data, toy_images, toy_model
 from tests.toy_guide import MeanColour, Reads, toy_guide
 
@@ -89,6 +89,31 @@ def test_a_guide_of_your_own_is_never_taken_for_another(tmp_path):
     with pytest.raises(ValueError, match="your own Brightness"):
         SHOT.load_from_checkpoint(tmp_path / "run.ckpt")
     assert type(SHOT.load_from_checkpoint(tmp_path / "run.ckpt", guide=Brightness()).guide.model) is Brightness
+
+
+def test_a_guide_that_does_not_describe_itself_gets_no_cache(tmp_path):
+    with pytest.raises(ValueError, match="describe"):
+        Guide(type("Silent", (GuideModel,), {})(), cache=tmp_path)
+
+
+def test_embeddings_that_are_not_finite_are_refused():
+    broken = type("Broken", (MeanColour,), {"embed": lambda _, images: images.mean((2, 3)).log().log()})
+    with pytest.raises(ValueError, match="guide Broken are not finite"):
+        fit(broken(), toy_data())
+
+
+@pytest.mark.parametrize("other", [{"guide": Reads(4)}, {"guide": Reads(), "descriptions": {"red": "a tomato"}}])
+def test_a_resume_with_another_guide_or_other_descriptions_is_refused(tmp_path, other):
+    fit(Reads(), toy_data(), max_epochs=1, callbacks=[ModelCheckpoint(tmp_path, "run")])
+    with pytest.raises(ValueError, match="another guide"):
+        quiet_trainer().fit(SHOT(toy_model(), **other), toy_data(), ckpt_path=tmp_path / "run.ckpt")
+
+
+def test_a_guide_that_joins_after_a_test_gets_the_guided_defaults():
+    method = SHOT(toy_model())
+    quiet_trainer().test(method, toy_data(), verbose=False)
+    quiet_trainer(max_steps=1, callbacks=[toy_guide()]).fit(method, toy_data())
+    assert method.settings["label_weight"] == 1
 
 
 def test_a_cache_that_cannot_be_written_does_not_cost_the_run(tmp_path):

@@ -1,9 +1,9 @@
-
 import pytest
 import torch
 import torch.nn.functional as F
 from lightning.pytorch.callbacks import LearningRateMonitor, ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
+from torch.optim.lr_scheduler import CosineAnnealingLR, LinearLR, SequentialLR
 
 from sfda_lightning import SHOT
 from sfda_lightning.functional.losses import dispersion, diversity
@@ -60,10 +60,12 @@ def test_no_doubt_explains_a_gross_imbalance_or_evens_a_tiny_set(sizes):
 def test_a_severe_shift_leaves_the_shares_as_assumed_and_frees_batchnorm():
     target = blobs([150, 0, 50, 0], 0.0)
     mild, severe = (census_of(target, renormalised=scale * target.logits) for scale in (1, 2))
-    assert (mild.prior.tolist(), mild.source_statistics) == ([0.75, 0, 0.25, 0], True)
-    assert (severe.prior.tolist(), severe.uneven, severe.source_statistics) == ([0.25] * 4, False, False)
+    assert (mild.prior.tolist(), mild.uneven, mild.shifted) == ([0.75, 0, 0.25, 0], True, False)
+    assert (severe.prior.tolist(), severe.uneven, severe.shifted) == ([0.25] * 4, False, True)
     stated = census_of(target, {"a": 3, "c": 1}, renormalised=2 * target.logits)
-    assert (stated.prior.tolist(), stated.uneven, stated.source_statistics) == ([0.75, 0, 0.25, 0], True, False)
+    assert (stated.prior.tolist(), stated.uneven, stated.shifted) == ([0.75, 0, 0.25, 0], True, True)
+    described = tiny.target(target.features, target.logits)
+    assert [it.fill(described).source_statistics for it in (mild, severe, stated)] == [True, False, False]
 
 
 def test_stated_classes_and_shares():
@@ -105,6 +107,22 @@ def test_a_guides_labels_give_the_shares_unless_they_are_nearly_equal(sizes, sha
 def test_on_an_uneven_target_a_guides_labels_replace_the_diversity(guide, terms):
     (step,) = tiny.record(tiny.build(SHOT, prior={"a": 2, "c": 1}, guide=guide), 1)
     assert step.terms.keys() == {"entropy", "pseudo_label"} | terms
+
+
+def test_fixed_statistics_lower_the_rates_of_any_scheduler():
+    class Scheduled(SHOT):
+        def configure_optimizers(self):
+            optimizer = torch.optim.SGD(self.model.encoder.parameters(), 1e-3)
+            parts = [LinearLR(optimizer, 0.5, total_iters=2), CosineAnnealingLR(optimizer, 4, eta_min=5e-4)]
+            return [optimizer], [{"scheduler": SequentialLR(optimizer, parts, [2]), "interval": "step"}]
+
+    def rates(prior):
+        method, used = tiny.build(Scheduled, prior=prior), []
+        method.on_before_optimizer_step = lambda optimizer: used.append(optimizer.param_groups[0]["lr"])
+        assert tiny.fit(method, 6).settings.items() >= {"optimizer": "SGD", "lr": 1e-3, "weight_decay": 0}.items()
+        return used
+
+    assert rates({"a": 2, "c": 1}) == pytest.approx([rate / 10 for rate in rates("uniform")])
 
 
 @pytest.mark.parametrize(("optimizer", "share"), [("sgd", 1 / 10), ("adam", 1 / 3)])

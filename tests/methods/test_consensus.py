@@ -12,7 +12,7 @@ from sfda_lightning.data import DatasetDataModule
 from sfda_lightning.reporting import read_predictions
 from sfda_lightning.testing.toys import CLASSES, AfterStep, differing, quiet_trainer, toy_data, toy_images, toy_model
 from tests.methods import tiny
-from tests.toy_guide import MeanColour, Reads
+from tests.toy_guide import MeanColour, Reads, toy_guide
 
 QUIET = {"accelerator": "cpu", "enable_progress_bar": False}
 
@@ -37,7 +37,7 @@ def test_the_loss_is_smoothed_cross_entropy_on_the_consensus(prior, allowed):
 
 def test_the_rate_warms_up_and_then_follows_a_cosine():
     method, rates = tiny.build(Consensus, guide=MeanColour()), []
-    tiny.fit(method, 20, [AfterStep(lambda method: rates.append(method.rate()))])
+    tiny.fit(method, 20, [AfterStep(lambda method: rates.append(method.lr_factor()))])
     assert rates[:2] == [1, 1] and rates[10] == pytest.approx(0.5) and rates[-1] == pytest.approx(0)
     assert rates[4] == pytest.approx((1 + math.cos(math.pi / 6)) / 2)
     assert method.trainer.lr_scheduler_configs[0].scheduler.lr_lambdas[0](None) == rates[-1]
@@ -48,6 +48,9 @@ def test_half_of_the_backbone_stays_as_it_is_but_only_for_this_fit():
     quiet_trainer(max_epochs=1).fit(method, toy_data())
     before, after = (dict(model.encoder.named_parameters()) for model in (toy_model(), method.model))
     assert differing(before, after) == sorted(list(before)[len(before) // 2 :])
+    assert all(weight.requires_grad for weight in method.model.parameters())
+    with pytest.raises(ZeroDivisionError):
+        quiet_trainer(callbacks=[AfterStep(lambda _: 1 / 0)]).fit(method, toy_data())
     assert all(weight.requires_grad for weight in method.model.parameters())
 
 
@@ -91,6 +94,26 @@ def test_the_adapted_model_rejects_what_the_guide_found_unknown(tmp_path):
     for file in ("predictions.csv", "later.csv"):
         unknown = sorted(int(path) for path, name, _ in read_predictions(tmp_path / file) if name not in CLASSES)
         assert unknown == list(range(48, 64))
+
+
+def test_an_open_set_that_is_mostly_unknown_keeps_its_names():
+    grey = torch.arange(170, 251).byte().view(-1, 1, 1, 1).expand(-1, 3, 18, 18)
+    model = copy.deepcopy(toy_model())
+    model.head.weight_g.data *= 0.2
+    method = Consensus(model, guide=Reads(), setting="open")
+    quiet_trainer(max_steps=1).fit(method, unlabelled(torch.cat([toy_images(15, 1, noise=0.1)[0], grey])))
+    assert method.guide.note is None and method.census.known.tolist() == [True] * 15 + [False] * 81
+
+
+def test_an_open_set_of_one_class_is_refused():
+    with pytest.raises(ValueError, match="two or more classes"):
+        SHOT(toy_model(), setting="open", prior=["red"])
+
+
+def test_a_guide_among_the_callbacks_spares_adapt_the_default_one(tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "empty"))
+    options = QUIET | {"callbacks": [guide := toy_guide()]}
+    assert adapt(toy_model(), toy_data(), tmp_path, epochs=1, trainer_options=options).method.guide is guide
 
 
 def test_an_open_set_of_unknown_images_alone():

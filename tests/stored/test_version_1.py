@@ -9,7 +9,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from sfda_lightning import Classifier
+from sfda_lightning import SHOT, Classifier
+from sfda_lightning.callbacks import Guide
 from sfda_lightning.data import ImageFolderDataModule
 from sfda_lightning.experiments import Runner, Table
 from sfda_lightning.recipes import Recipe
@@ -59,6 +60,15 @@ def test_a_checkpoint_resumes_to_the_same_end(name, tmp_path):
     torch.testing.assert_close(
         dict(weights), {key: EXPECTED[f"{name}/{key}"] for key in weights}, atol=tolerance, rtol=1e-4
     )
+
+
+def test_a_guided_checkpoint_resumes_under_todays_default_guide(tmp_path):
+    method, data = (
+        SHOT(scenes.load_model(STORED), guide=Guide()),
+        ImageFolderDataModule(scenes.write_images(tmp_path), batch_size=8),
+    )
+    quiet_trainer(max_epochs=scenes.EPOCHS).fit(method, data, ckpt_path=STORED / "shot-guided.ckpt")
+    assert method.labels.labels.equal(data.scoring_images.labels)
 
 
 @pytest.mark.filterwarnings("ignore:Office-.* images, but")
