@@ -17,7 +17,7 @@ from lightning.pytorch.plugins import AsyncCheckpointIO, Precision
 from PIL import Image
 from safetensors.torch import save_file
 
-from sfda_lightning import EBPR, SHOT, AaD, Classifier, CRCo, adapt, predict
+from sfda_lightning import EBPR, SHOT, AaD, Classifier, Consensus, CRCo, adapt, predict
 from sfda_lightning.callbacks import CollapseGuard, Guide
 from sfda_lightning.data import ImageFolderDataModule, UnreadableImageError
 from sfda_lightning.reporting import read_predictions
@@ -342,7 +342,7 @@ def test_a_users_plugins_and_checkpoints_stand_beside_ours(tmp_path, photos, out
 
     interrupt(photos, out, **options())
     assert steps_of(photos, out, **options()) == [3]
-    assert SHOT.load_from_checkpoint(max((tmp_path / "own").iterdir()), guide=None)
+    assert Consensus.load_from_checkpoint(max((tmp_path / "own").iterdir()), guide=None)
 
 
 @pytest.mark.parametrize("lr", [100.0, 1e30])

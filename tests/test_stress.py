@@ -1,7 +1,10 @@
 """The stress benchmark cuts what it says, and scores what it cuts."""
 
+import re
+import shlex
 from collections import Counter
 from pathlib import Path
+from string import Template
 
 import ledger
 import pytest
@@ -39,11 +42,22 @@ def test_the_table_shows_losses_and_gaps(tmp_path, capsys):
     job = ledger.Job("office31", "amazon:webcam", "long tail", 0, 0, "shot", "real", 800, 0, "resnet18.tv_in1k 112 10")
     ledger.add(tmp_path / "stress.csv", job, ledger.Result(50, 50.0, 45.0, "", 1, 0))
     stress.main(f"--roots office31 --out {tmp_path} --rows shot aad --table-only".split())
-    case, _, lost = (
-        [cell.strip() for cell in line.split("|")[1:-1]] for line in capsys.readouterr().out.splitlines()[2:]
-    )
-    assert case == ["office31 amazon → webcam", "long tail", "50", "50.0", "45.0", "–"]
+    case, lost = ([cell.strip() for cell in line.split("|")[1:-1]] for line in capsys.readouterr().out.splitlines()[2:])
+    assert case == ["amazon → webcam", "long tail", "50", "50.0", "45.0", "–"]
     assert lost[-2:] == ["1 of 1", "0 of 0"]
+
+
+def test_each_table_in_the_docs_is_what_its_command_prints(capsys):
+    root = Path(__file__).parents[1]
+    page = (root / "docs/stress.md").read_text(encoding="utf-8")
+    variables = dict(re.findall(r'(?m)^(\w+)="(.*)"$', page))
+    shown = re.findall(r"(?m)^\$STRESS (.*)\n```\n\n((?:\|.*\n)+)", page)
+    assert len(shown) == page.count("\n$STRESS ") > 5
+    for command, table in shown:
+        stress.main(
+            [*shlex.split(Template(command).substitute(variables)), "--out", str(root / "results"), "--table-only"]
+        )
+        assert capsys.readouterr().out == table, command
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -52,16 +52,24 @@ def add(path, job, result):
         write_csv(path, [Job._fields + Result._fields, *sorted(job + result for job, result in results.items())])
 
 
-def table(results, rows):
-    """A line for each task and case, as a mean over draws and seeds. Then the mean of all, and how many cases lost."""
+def table(results, rows, by_case=False):
+    """A line for each task and case, or each case, as a mean over the rest. Then the mean of all, and two counts."""
     lines = defaultdict(dict)
     for job, result in results.items():
-        lines[f"{job.tree} {job.task.replace(':', ' → ')}", job.case][job] = result
-    cells = [["Task", "Case", "Images", "Source", *rows]]
-    for line, found in (lines | {("Mean", ""): results} if results else {}).items():
+        task = job.tree if job.task == "source:target" else job.task.replace(":", " → ")
+        lines["all" if by_case else task, job.case][job] = result
+    later = [row for row in rows if any(it.later for it in of_row(results, row))]
+    cells = [["Task", "Case", "Images", "Source", *rows, *(f"{row}, later" for row in later)]]
+    for line, found in (lines | {("Mean", ""): results} if len(lines) > 1 else lines).items():
         images, before = fmean(it.images for it in found.values()), fmean(it.before for it in found.values())
-        cells.append([*line, round(images), f"{before:.1f}", *(_mean(of_row(found, row)) for row in rows)])
-    cells.append(["Over 2 points lost", "", "", "", *(_lost(of_row(results, row)) for row in rows)])
+        laters = ([float(it.later) for it in of_row(found, row) if it.later] for row in later)
+        scores = [*(_mean(of_row(found, row)) for row in rows), *(f"{fmean(it):.1f}" if it else "–" for it in laters)]
+        cells.append([*line, round(images), f"{before:.1f}", *scores])
+    counted = {"Over 2 points lost": lambda it: it.after < it.before - 2, "Names noted": lambda it: it.noted}
+    for title, holds in counted.items():
+        if any(map(holds, results.values())) or by_case:
+            counts = (f"{sum(map(holds, of_row(results, row)))} of {len(of_row(results, row))}" for row in rows)
+            cells.append([title, "", "", "", *counts, *[""] * len(later)])
     return markdown_table(cells, labels=2)
 
 
@@ -74,7 +82,3 @@ def _mean(results):
     if not results:
         return "–"
     return f"{fmean(it.after for it in results):.1f}" + " =" * (not any(it.uneven for it in results))
-
-
-def _lost(results):
-    return f"{sum(it.after < it.before - 2 for it in results)} of {len(results)}"

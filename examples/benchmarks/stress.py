@@ -85,7 +85,13 @@ def main(arguments=None):
     add = parser.add_argument
     add("--roots", nargs="+", type=lambda path: Path(path).absolute(), required=True, metavar="TREE")
     add("--out", type=Path, default=Path("runs"), help="(default: runs)")
-    add("--tasks", nargs="+", default=["amazon:webcam", "webcam:dslr"], metavar="SOURCE:TARGET")
+    add(
+        "--tasks",
+        nargs="+",
+        default=["amazon:webcam", "webcam:dslr"],
+        metavar="SOURCE:TARGET",
+        help="each runs in the trees that have its source",
+    )
     add("--cases", nargs="+", default=CUTS, choices=CASES)
     add("--rows", nargs="+", default=UNTRAINED, choices=ROWS)
     add("--draws", nargs="+", type=int, default=[0], metavar="N", help="each picks other classes and images")
@@ -97,21 +103,26 @@ def main(arguments=None):
     add("--backbone", help="for the source models; see domains.py for the defaults")
     add("--image-size", type=int)
     add("--source-epochs", type=int)
+    add("--by-case", action="store_true", help="show the mean over the tasks")
     add("--table-only", action="store_true", help="run nothing, and show the results that are there")
     args = parser.parse_args(arguments)
 
     given = {"backbone": args.backbone, "image_size": args.image_size, "epochs": args.source_epochs}
     path, guide, results = args.out / "stress.csv", Guide(args.guide, cache=args.out / "guides"), {}
+    stored = ledger.read(path)
     for root, task, *choice in product(args.roots, args.tasks, args.cases, args.draws, args.seeds, args.rows):
         source = SOURCES.get(task.split(":")[0]) or SOURCES.get(root.name, Source())
         source = replace(source, **{name: value for name, value in given.items() if value})
         models = f"{source.backbone} {source.image_size} {source.epochs} {args.guide or ''}".strip()
         job = Job(root.name, task, *choice, args.names, args.most, args.epochs, models)
-        if not args.table_only and (job.row in UNTRAINED or job not in ledger.read(path)):
+        runs = not args.table_only and (root / task.split(":")[0]).is_dir()
+        if runs and (job.row in UNTRAINED or job not in ledger.read(path)):
             ledger.add(path, job, measure(root, job, source, guide, args.out))
-        if result := ledger.read(path).get(job):
+        if result := (ledger.read(path) if runs else stored).get(job):
             results[job] = result
-    print(ledger.table(results, args.rows))
+    if not results:
+        parser.error("There is no result for these roots and tasks.")
+    print(ledger.table(results, args.rows, args.by_case))
 
 
 if __name__ == "__main__":

@@ -29,7 +29,7 @@ def tables(page, heading):
 
 
 def row_of(label):
-    return ROWS.get(label, label.strip("`").lower().replace(" with the guide", "-guided"))
+    return ROWS.get(label, label.strip("`").lower())
 
 
 @cache
@@ -71,9 +71,9 @@ def test_beside_the_papers():
 
 
 def test_the_small_protocol():
-    main, (header, *by_seed), guided = tables("docs/results.md", "The small protocol")
-    assert main[0][1:] == guided[0][1:] == [*SIX, "Mean"]
-    for label, *cells in main[1:] + guided[2:]:  # the guide's own labels are measured by another script
+    main, (header, *by_seed) = tables("docs/results.md", "The small protocol")
+    assert main[0][1:] == [*SIX, "Mean"]
+    for label, *cells in main[1:]:
         assert cells == by_task(SMALL, label, SIX), label
     for seed, *cells in by_seed:
         seeds = [0, 1, 2] if seed == "All three" else [int(seed)]
@@ -105,7 +105,7 @@ def test_components():
 
 
 def test_the_readme():
-    [((_, *labels), small, short, papers)] = tables("README.md", "Results")
+    _, ((_, *labels), small, short, papers) = tables("README.md", "Results")
     assert small[1:] == [figure(SMALL, label, SIX).strip("†") for label in labels]
     assert short[1:] == [figure(SHORT, label, TWO).strip("–") for label in labels]
     shown = [label for label, cell in zip(labels, papers[1:], strict=True) if cell]
