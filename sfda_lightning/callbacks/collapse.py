@@ -54,12 +54,13 @@ class CollapseGuard(Watcher):
         trainer.should_stop |= self.cause is not None  # resumed after the collapse
 
     def review(self, target: Target, method: Any) -> dict[str, float]:
-        self.cause = self.cause or self._fault(target)
-        if self.cause:
-            method.trainer.should_stop = True
-            self._restore(method)
-        else:
+        fault = self.cause or self._fault(target)
+        if not fault:
             self._keep(method)
+        # A guide's labels are fixed and pull the model back from a dip, so with one only the end is judged.
+        elif self.cause or not target.guided or method.progress >= 1:
+            self.cause, method.trainer.should_stop = fault, True
+            self._restore(method)
         return {}
 
     def on_exception(self, trainer: Trainer, method: Any, exception: BaseException) -> None:

@@ -12,6 +12,7 @@ from sfda_lightning.data import DatasetDataModule
 from sfda_lightning.functional.scores import label_free_scores
 from sfda_lightning.testing.toys import AfterStep, differing, quiet_trainer, toy_data, toy_images, toy_model
 from tests.methods import tiny
+from tests.toy_guide import Reads
 
 
 def test_scores_by_hand():
@@ -69,3 +70,14 @@ def test_a_collapse_ends_the_fit_with_the_last_sound_weights(damage, cause):
     assert (method.global_step, guard.sound_step) == (6, 3)
     assert cause in guard.cause
     assert differing(method.model.state_dict(), weights[3]) == []
+
+
+@pytest.mark.parametrize(("damaged_at", "cause"), [({3, 6}, False), ({9}, True)])
+def test_a_guided_run_is_judged_at_its_end(damaged_at, cause):
+    def invert(method):  # a second time mends the first
+        if method.global_step in damaged_at:
+            method.model.head.weight_g.data.neg_()
+
+    method, guard = SHOT(toy_model(), guide=Reads(), seed=0, lr=1e-5), CollapseGuard()
+    quiet_trainer(max_epochs=3, callbacks=[guard, AfterStep(invert)]).fit(method, toy_data())
+    assert (method.global_step, bool(guard.cause), guard.sound_step) == (9, cause, 6 if cause else 9)
