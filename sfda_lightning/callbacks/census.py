@@ -60,7 +60,7 @@ class Census(Reader):
             self.prior = shares.often_predicted(target, self.min_count)
 
     def fill(self, target: Target) -> Target:
-        fixed = uneven.needs_source_statistics(self.uneven, self.shifted)
+        fixed = uneven.needs_source_statistics(self.prior, self.uneven, self.shifted)
         return replace(target, prior=self.prior, known=self.known, uneven=self.uneven, source_statistics=fixed)
 
     def summary(self) -> dict[str, Tensor]:

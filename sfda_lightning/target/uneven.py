@@ -12,6 +12,7 @@ from sfda_lightning.target.description import Setting, Target
 from sfda_lightning.target.shares import estimated_shares
 
 SGD_SLOWDOWN, OTHER_SLOWDOWN = 10, 3
+ONE_CLASS = 0.9  # of the images
 
 
 def unequal_shares(target: Target, shifted: bool) -> Tensor | None:
@@ -21,9 +22,9 @@ def unequal_shares(target: Target, shifted: bool) -> Tensor | None:
     return shares if unevenness(shares) > 1e-6 else None
 
 
-def needs_source_statistics(uneven: bool, shifted: bool) -> bool:
-    """A batch's statistics carry its class mix. That does less harm than a severe shift does to the source's."""
-    return uneven and not shifted
+def needs_source_statistics(prior: Tensor, uneven: bool, shifted: bool) -> bool:
+    """A batch's statistics carry its class mix. Under a severe shift they still do better, unless it is one class."""
+    return uneven and (not shifted or bool(prior.max() > ONE_CLASS))
 
 
 def expected_shares(prior: Tensor, uneven: bool) -> Tensor | None:

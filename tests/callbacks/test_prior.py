@@ -66,6 +66,7 @@ def test_a_severe_shift_leaves_the_shares_as_assumed_and_frees_batchnorm():
     assert (stated.prior.tolist(), stated.uneven, stated.shifted) == ([0.75, 0, 0.25, 0], True, True)
     described = tiny.target(target.features, target.logits)
     assert [it.fill(described).source_statistics for it in (mild, severe, stated)] == [True, False, False]
+    assert census_of(target, {"a": 19, "c": 1}, renormalised=2 * target.logits).fill(described).source_statistics
 
 
 def test_stated_classes_and_shares():
