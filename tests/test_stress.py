@@ -59,6 +59,10 @@ def test_each_table_in_the_docs_is_what_its_command_prints(capsys):
         )
         assert capsys.readouterr().out == table, command
 
+    means = [re.findall(r"[\d.]+", re.search(r"\| Mean.*", table)[0]) for _, table in shown[:2]]
+    readme = (root / "README.md").read_text(encoding="utf-8")
+    assert all(f"| {source} | {names} | {adapted} |" in readme for _, source, names, _, adapted, *_ in means)
+
 
 @pytest.mark.filterwarnings("ignore")
 def test_each_kind_of_row_starts_from_the_source_models_score(tmp_path, write_photos, monkeypatch):
