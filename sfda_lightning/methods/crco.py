@@ -119,6 +119,7 @@ class CRCo(Method):
             self.labels = Prototypes(refresh_every)
         if idco_weight and queue_size is not None:
             self.weak_queue, self.strong_queue = Queue("weak", queue_size), Queue("strong", queue_size)
+        self._resolve_defaults()  # so that its rates can be read before a fit
 
     def defaults(self) -> dict[str, Any]:
         # The high rate was chosen for SGD. In an open set it would make the unknown images pass for known.

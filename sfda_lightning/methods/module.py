@@ -96,6 +96,10 @@ class ClassifierModule(internals.HookedModule):
         """What each attribute that was left at None stands for. It is asked once the Trainer's callbacks are known."""
         return optimisers.DEFAULTS[self.optimizer] if isinstance(self.optimizer, str) else {}
 
+    def _resolve_defaults(self) -> None:
+        for name, value in self.defaults().items():
+            self._resolve(name, value)
+
     def _resolve(self, name: str, default: Any) -> None:
         open_to_default = getattr(self, name) in (None, self._resolved.get(name))  # an earlier run's may not hold
         self._resolved[name] = default if open_to_default else None
@@ -153,8 +157,7 @@ class ClassifierModule(internals.HookedModule):
     def setup(self, stage: str) -> None:
         trainers.refuse_unsupported(self.trainer, self.model)
         self.data  # noqa: B018 (refuses any other source of batches)
-        for name, value in self.defaults().items():
-            self._resolve(name, value)
+        self._resolve_defaults()
         if stage != "fit":
             return
         self.seed = self.trainer.strategy.broadcast(self.seed)

@@ -238,7 +238,7 @@ class MethodSuite:
         method = self.fitted(self.make(decay_power=1.0, decay_rate=9.0), **options)
         assert method.global_step == (steps or method.default_epochs)
         for group in method.trainer.optimizers[0].param_groups:
-            assert group["lr"] == pytest.approx(group["initial_lr"] / 10)
+            assert group["lr"] == pytest.approx(group["initial_lr"] / 10 / method.settings.get("lr_divisor", 1))
 
     def test_the_teacher_moves_once_per_optimiser_step(self) -> None:
         method = self.make(lr=0.1)

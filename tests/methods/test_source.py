@@ -110,7 +110,7 @@ def test_crcos_rate_decays_in_an_open_set_or_when_asked(arguments, last):
 
 @pytest.mark.parametrize(
     ("change", "rates"),
-    [({}, (0.03, 0.0)), ({"setting": "open"}, (None, 0.75)), ({"optimizer": "adam"}, (None, 0.75))],
+    [({}, (0.03, 0.0)), ({"setting": "open"}, (0.01, 0.75)), ({"optimizer": "adam"}, (0.01, 0.75))],
 )
 def test_a_loaded_crco_picks_its_rates_afresh(change, rates, tmp_path):
     tiny.fit(CRCo(tiny.model(), prior="uniform")).trainer.save_checkpoint(tmp_path / "last.ckpt")
