@@ -4,7 +4,10 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
 from PIL import Image
+
+Size = int | tuple[int, int]  # the side of a square, or (height, width)
 
 MAX_SIDE = 4096
 INTERPOLATIONS = tuple(resampling.name.lower() for resampling in Image.Resampling)
@@ -12,22 +15,23 @@ INTERPOLATIONS = tuple(resampling.name.lower() for resampling in Image.Resamplin
 
 @dataclass(frozen=True)
 class Preprocessing:
-    """An image is resized to a square of side `resize`, cropped to `image_size`, and normalised by the model.
+    """An image is resized to `resize`, cropped to `image_size`, and normalised by the model.
 
-    With `keep_aspect` the shorter side is scaled to `resize` and the centre is kept; otherwise the image is squeezed.
+    Each size is the side of a square, or (height, width). With `keep_aspect` the image is scaled until it just covers
+    `resize`, and the centre is kept; otherwise it is squeezed.
     """
 
-    image_size: int
-    resize: int
+    image_size: Size
+    resize: Size
     mean: tuple[float, ...]
     std: tuple[float, ...]
     interpolation: str = "bilinear"  # the lower-case name of one of Pillow's filters
     keep_aspect: bool = False
 
     def __post_init__(self) -> None:
-        _check_side("image_size", self.image_size)
-        _check_side("resize", self.resize)
-        if self.resize < self.image_size:
+        for name in ("image_size", "resize"):
+            object.__setattr__(self, name, checked_size(name, getattr(self, name)))
+        if any(side < crop for side, crop in zip(self.resize_shape, self.crop_shape, strict=True)):
             raise ValueError(
                 f"resize={self.resize} must be at least the crop that follows, image_size={self.image_size}."
             )
@@ -38,22 +42,44 @@ class Preprocessing:
         if self.interpolation not in INTERPOLATIONS:
             raise ValueError(f"interpolation must be one of {', '.join(INTERPOLATIONS)}, not {self.interpolation!r}.")
 
+    @property
+    def crop_shape(self) -> tuple[int, int]:
+        """The height and width that the network sees."""
+        return shape_of(self.image_size)
 
-def resize_for(image_size: int) -> int:
-    """The side to resize to before a crop, in the usual ratio of 256 to 224."""
-    _check_side("image_size", image_size)
-    return round(image_size * 8 / 7)
+    @property
+    def resize_shape(self) -> tuple[int, int]:
+        """The height and width before the crop."""
+        return shape_of(self.resize)
 
 
-def _check_side(name: str, side: int) -> None:
-    if type(side) is not int or not 1 <= side <= MAX_SIDE:
-        raise ValueError(f"{name} is the side of a square: one integer from 1 to {MAX_SIDE}, not {side!r}.")
+def shape_of(size: Size) -> tuple[int, int]:
+    return (size, size) if isinstance(size, int) else (size[0], size[1])
 
 
-def per_channel(name: str, values: Sequence[float]) -> tuple[float, ...]:
-    numbers = tuple(map(float, values)) if hasattr(values, "__len__") else ()
-    if len(numbers) != 3 or not all(map(math.isfinite, numbers)):
-        raise ValueError(f"{name} must be three numbers, for red, green and blue, not {values!r}.")
+def checked_size(name: str, size: int | Sequence[int]) -> Size:
+    """One integer for a square, and otherwise a tuple, so that equal sizes are stored alike."""
+    sides = tuple(size) if isinstance(size, Sequence) else (size, size)
+    if len(sides) != 2 or not all(type(side) is int and 1 <= side <= MAX_SIDE for side in sides):
+        raise ValueError(f"{name} is one integer or (height, width), each from 1 to {MAX_SIDE}, not {size!r}.")
+    height, width = sides
+    return height if height == width else (height, width)
+
+
+def resize_for(image_size: Size) -> Size:
+    """The size to resize to before a crop, in the usual ratio of 256 to 224."""
+    height, width = (round(side * 8 / 7) for side in shape_of(checked_size("image_size", image_size)))
+    return height if height == width else (height, width)
+
+
+def per_channel(name: str, values: float | Sequence[float]) -> tuple[float, ...]:
+    """Three numbers. One, as for grey images, stands for all three."""
+    try:
+        numbers = tuple(np.broadcast_to(np.asarray(values, float).ravel(), 3).tolist())
+    except (TypeError, ValueError):
+        numbers = ()
+    if not numbers or not all(map(math.isfinite, numbers)):
+        raise ValueError(f"{name} must be one number, or three numbers for red, green and blue, not {values!r}.")
     if name == "mean" and max(numbers) > 1:
         raise ValueError(f"mean={values!r} must be for pixels in 0..1. Divide mean and std by 255.")
     return numbers
