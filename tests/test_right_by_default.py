@@ -2,10 +2,11 @@
 
 from functools import cache, partial
 
+import lightning as L
 import pytest
 import torch
 import torch.nn.functional as F
-from lightning.pytorch.callbacks import StochasticWeightAveraging, WeightAveraging
+from lightning.pytorch.callbacks import StochasticWeightAveraging
 from lightning.pytorch.tuner import Tuner
 from torch import nn
 from torch.utils.data import TensorDataset
@@ -190,9 +191,11 @@ def test_swa_trains_a_source_model_and_is_refused_in_adaptation():
         fitted(SHOT(by_colour()), data, callbacks=[swa()])
 
 
+@pytest.mark.skipif(not hasattr(L.pytorch.callbacks, "WeightAveraging"), reason="Lightning has it from 2.6.")
 def test_labels_do_not_come_from_the_average_that_weight_averaging_validates():
+    average = L.pytorch.callbacks.WeightAveraging
     first, second = (
-        fitted(SHOT(toy_model(), seed=0, lr=0.1), toy_data(), max_epochs=3, callbacks=[WeightAveraging()], **options)
+        fitted(SHOT(toy_model(), seed=0, lr=0.1), toy_data(), max_epochs=3, callbacks=[average()], **options)
         for options in ({}, {"limit_val_batches": 1.0})
     )
     assert differing(first.state_dict(), second.state_dict()) == []

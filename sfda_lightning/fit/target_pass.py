@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 import torch
 from lightning import Trainer
-from lightning.pytorch.callbacks import WeightAveraging
+from lightning.pytorch import callbacks
 from torch import Tensor
 from torch.utils.data import DataLoader
 
@@ -21,6 +21,7 @@ from sfda_lightning.outputs import Outputs
 from sfda_lightning.target import Target
 
 SMALLEST_BATCH = 32  # a smaller one's statistics are mostly noise
+WeightAveraging: Any = getattr(callbacks, "WeightAveraging", ())  # Lightning has it from 2.6
 
 
 class Adapting(Host, Protocol):

@@ -31,6 +31,7 @@ def export(model: Any, path: str | os.PathLike[str], photos: bool) -> None:
         output_names=["logits"],
         dynamic_shapes=({0: "batch"},),
         opset_version=OPSET,
+        dynamo=True,  # the default only from torch 2.9
         verbose=False,
     )
     assert program is not None
