@@ -72,7 +72,7 @@ class Readers(dict):
             "model_of_25_classes": lambda: tiny(HOME_CLASSES[:25]),
             "model_of_65_classes": lambda: tiny(HOME_CLASSES),
         }
-        self[name] = made[name]() if name in made else vars(sfda_lightning)[name]
+        self[name] = getattr(sfda_lightning, name) if name in sfda_lightning.__all__ else made[name]()
         return self[name]
 
 
