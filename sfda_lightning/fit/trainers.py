@@ -63,7 +63,7 @@ def refuse_swa(trainer: Trainer) -> None:
     if any(isinstance(callback, StochasticWeightAveraging) for callback in internals.callbacks(trainer)):
         raise ValueError(
             "StochasticWeightAveraging is not supported in adaptation: it blanks the BatchNorm statistics that the "
-            "pseudo-labels and an uneven target need. Use Lightning's WeightAveraging callback instead."
+            "pseudo-labels and an uneven target need. Use WeightAveraging, from Lightning 2.6, instead."
         )
 
 
@@ -78,8 +78,7 @@ def refuse_compiled_shells(model: torch.nn.Module) -> None:
 def freeze_unused(model: Classifier) -> None:
     """Freeze the parameters that no logit depends on, such as a mask token, for which DDP would wait."""
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    size = model.preprocessing.image_size
     with torch.compiler.set_stance("force_eager"):  # one probe is not worth a compilation
-        logits = model.eval()(trained[0].new_zeros(2, 3, size, size))
+        logits = model.eval()(trained[0].new_zeros(2, 3, *model.preprocessing.crop_shape))
     for parameter, gradient in zip(trained, torch.autograd.grad(logits.sum(), trained, allow_unused=True), strict=True):
         parameter.requires_grad_(gradient is not None)
