@@ -2,8 +2,7 @@
 
 import copy
 import inspect
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, Self, get_args
 
@@ -18,6 +17,7 @@ from sfda_lightning.distributed import gather, make_equal
 from sfda_lightning.fit import trainers
 from sfda_lightning.fit.roles import cast
 from sfda_lightning.functional.metrics import OpenSet, Rejection
+from sfda_lightning.hardware import seeded
 from sfda_lightning.methods import checkpoints, optimisers
 from sfda_lightning.models import Classifier
 from sfda_lightning.options import check_choice
@@ -186,8 +186,7 @@ class ClassifierModule(internals.HookedModule):
         return optimisers.decay(self.progress, self.decay_power, self.decay_rate)
 
     def configure_optimizers(self) -> Any:
-        # A fused step that the loss scaler skips leaves SGD's momentum uninitialised, and Lightning won't clip for one.
-        fused = self.trainer.precision != "16-mixed" and not self.trainer.gradient_clip_val
+        fused = optimisers.can_fuse(self.trainer)
         settings = (self.optimizer, self.lr, self.weight_decay, self.backbone_factor, fused)
         optimizer = optimisers.build_optimizer(self, self.model.encoder, *settings)
         for name in ("lr", "weight_decay"):
@@ -214,17 +213,10 @@ class ClassifierModule(internals.HookedModule):
             self.log(f"epoch/{name}", value, batch_size=1, on_step=False, on_epoch=True, sync_dist=True)
         return loss
 
-    @contextmanager
-    def _seeded(self, batch_idx: int) -> Iterator[None]:
+    def _seeded(self, batch_idx: int) -> AbstractContextManager[None]:
         """A step's random draws depend on its place in the run alone, so there is no random state to resume."""
         place = [self.seed, self.global_step, batch_idx % self.trainer.accumulate_grad_batches, self.global_rank]
-        seed = int(np.random.SeedSequence(place).generate_state(1)[0])
-        on_cuda = self.device.type == "cuda"
-        with torch.random.fork_rng([self.device] if on_cuda else []):
-            torch.default_generator.manual_seed(seed)
-            if on_cuda:
-                torch.cuda.manual_seed(seed)
-            yield
+        return seeded(int(np.random.SeedSequence(place).generate_state(1)[0]), self.device)
 
     def in_fp32(self) -> torch.autocast:
         return torch.autocast(self.device.type, enabled=False)

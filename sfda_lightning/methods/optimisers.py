@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any, Literal
 
 import torch
+from lightning import Trainer
 from torch import nn
 from torch.optim import Optimizer
 
@@ -53,7 +54,34 @@ def build_optimizer(
     optimizer = factory([{"params": weights, **given} for weights, _ in groups])
     for group, (_, factor) in zip(optimizer.param_groups, groups, strict=True):
         group["lr"] *= factor
+    if isinstance(choice, str):
+        _fit_state_to_weights(optimizer)
+        optimizer.register_load_state_dict_pre_hook(_keep_own_kernel)
+        optimizer.register_load_state_dict_post_hook(_fit_state_to_weights)
     return optimizer
+
+
+def can_fuse(trainer: Trainer) -> bool:
+    """A fused step also spares fp16's loss scaler its wait for the device. Lightning won't clip gradients for one."""
+    scaled_on_a_mac = trainer.precision == "16-mixed" and trainer.strategy.root_device.type == "mps"
+    return not (trainer.gradient_clip_val or scaled_on_a_mac)
+
+
+def _keep_own_kernel(optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
+    """Whether a step is fused depends on this Trainer, and not on the one that wrote the checkpoint."""
+    return saved | {"param_groups": [it | {"fused": optimizer.defaults["fused"]} for it in saved["param_groups"]]}
+
+
+def _fit_state_to_weights(optimizer: Optimizer) -> None:
+    """A fused step takes its state to be laid out like the weight, and if it is skipped leaves new momentum unset."""
+    for group in optimizer.param_groups:
+        for weight in group["params"]:
+            state = optimizer.state[weight]
+            if "momentum" in group and state.get("momentum_buffer") is None:
+                state["momentum_buffer"] = torch.zeros_like(weight)
+            for name, value in state.items():
+                if value.dim() and value.stride() != weight.stride():
+                    state[name] = torch.empty_like(weight).copy_(value)
 
 
 def _scale(weight: torch.Tensor) -> float:
