@@ -10,6 +10,7 @@ from sfda_lightning.data.benchmarks.visda import VisDACDataModule
 from sfda_lightning.data.dataset import DatasetDataModule
 from sfda_lightning.data.decoding import UnreadableImageError, read_image
 from sfda_lightning.data.folder import ImageFolderDataModule
+from sfda_lightning.data.given import Label, read_labels
 from sfda_lightning.data.image_list import ImageListDataModule
 
 __all__ = [
@@ -21,9 +22,11 @@ __all__ = [
     "DownloadError",
     "ImageFolderDataModule",
     "ImageListDataModule",
+    "Label",
     "Office31DataModule",
     "OfficeHomeDataModule",
     "UnreadableImageError",
     "VisDACDataModule",
     "read_image",
+    "read_labels",
 ]

@@ -106,6 +106,11 @@ class DomainDataModule(LightningDataModule):
         return list(self.chosen_classes or sorted(_names(self._domain.entries)))
 
     @property
+    def numbered_classes(self) -> list[str] | None:
+        """The names that numbers stand for as labels here. None if they are positions in the model's classes."""
+        return None
+
+    @property
     def num_images(self) -> int:
         """The number of training images."""
         return len(self._domain.training)
@@ -124,6 +129,11 @@ class DomainDataModule(LightningDataModule):
     def paths(self) -> list[str]:
         """The scoring images' paths below the root, in the order of prediction."""
         return [entry.path for entry in self._domain.at(self._domain.scoring)]
+
+    @property
+    def training_paths(self) -> list[str]:
+        """The training images' paths below the root, in the order of `target_dataloader`."""
+        return [entry.path for entry in self._domain.at(self._domain.training)]
 
     @property
     def files(self) -> list[Path]:
@@ -155,8 +165,7 @@ class DomainDataModule(LightningDataModule):
     @property
     def training_images(self) -> tuple[LabelledImages, list[str]]:
         """The images behind `target_dataloader`, and their paths. One rank alone may read them."""
-        rows = self._domain.training
-        return self._images(rows), [entry.path for entry in self._domain.at(rows)]
+        return self._images(self._domain.training), self.training_paths
 
     def setup(self, stage: str) -> None:
         if self.trainer is None:

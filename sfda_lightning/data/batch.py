@@ -5,6 +5,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 UNLABELLED = -1
+UNKNOWN = "(unknown)"  # in an open set, the name of the class of all that the model lacks
 
 
 class Batch(NamedTuple):

@@ -66,6 +66,10 @@ class DatasetDataModule(DomainDataModule):
         """The names of the classes here. Empty if the labels are positions in the model's classes."""
         return list(self.label_names or super().classes)
 
+    @property
+    def numbered_classes(self) -> list[str] | None:
+        return self.label_names
+
     def reader(self) -> tuple[Decoder, int]:
         digests = [entry.identity for entry in self._domain.entries]
         return partial(_read, self.dataset, self._found_bits, digests), 1

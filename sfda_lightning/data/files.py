@@ -15,6 +15,11 @@ JUNK = frozenset({"__macosx", "__pycache__", "@eadir", "$recycle.bin", "thumbs.d
 SIDECAR_SUFFIXES = (".aae", ".csv", ".html", ".json", ".md", ".txt", ".xml", ".xmp", ".yaml", ".yml")
 
 
+def is_image(path: str) -> bool:
+    """Whether a path has an image's suffix."""
+    return path.lower().endswith(IMAGE_SUFFIXES)
+
+
 def is_junk(name: str) -> bool:
     """Whether a file or folder is hidden, or was left by an operating system or a tool."""
     return name.startswith(".") or name.lower() in JUNK
@@ -27,7 +32,7 @@ def folder_entries(root: Path, folder: Path, labels: bool = True) -> list[Entry]
     images: list[str] = []
     others: list[str] = []
     for path in _walk(str(folder), "", ()):
-        if path.lower().endswith(IMAGE_SUFFIXES):
+        if is_image(path):
             images.append(path)
         elif not path.lower().endswith(SIDECAR_SUFFIXES):
             others.append(path)

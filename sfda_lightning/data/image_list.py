@@ -1,21 +1,22 @@
 """Images that a text file lists."""
 
-import re
 from pathlib import Path
 from typing import Any, Literal
 
 from sfda_lightning.data.base import DomainDataModule, Entry
 from sfda_lightning.data.files import file_entries
-from sfda_lightning.data.list_file import Listed, read_list
+from sfda_lightning.data.list_file import Listed, one_to_one, read_list
 from sfda_lightning.data.names import examples, match_names
 from sfda_lightning.data.splits import split_named
+from sfda_lightning.data.table import NUMBER, Columns
 from sfda_lightning.options import check_choice
-
-_NUMBER = re.compile(r"\+?\d+(\.0*|(\.\d*)?[eE]\+\d\d)?")  # 12, 12.0, or 1.2e+01 as NumPy writes it
 
 
 class ImageListDataModule(DomainDataModule):
     """The images below `root` that `list_file` names, one on a line: `path`, `path number` or `path name`.
+
+    `list_file` may be a table with a header: CSV, Excel, JSON Lines or Parquet. `path_column` and `label_column` name
+    its columns, where the usual names do not settle them.
 
     Lists number their classes in many orders, so by default a number stands for the folder that its images are in.
     Where the folders are not classes, it is a position in `classes`. Where the two disagree, that is an error, which
@@ -31,18 +32,28 @@ class ImageListDataModule(DomainDataModule):
         list_file: str | Path,
         labels_from: Literal["auto", "folders", "column"] = "auto",
         *args: Any,
+        path_column: str | None = None,
+        label_column: str | None = None,
         **options: Any,
     ) -> None:
         super().__init__(*args, **options)
         check_choice("labels_from", labels_from, ("auto", "folders", "column"))
         self.root, self.list_file, self.labels_from = Path(root).expanduser(), Path(list_file).expanduser(), labels_from
+        self.path_column, self.label_column = path_column, label_column
         self._classes_select = True
+
+    @property
+    def numbered_classes(self) -> list[str] | None:
+        self._domain  # noqa: B018 (the list shows what `classes` is for)
+        return None if self._classes_select else self.chosen_classes
 
     def list_images(self) -> list[Entry]:
         list_file = self.list_file if self.list_file.exists() else self.root / self.list_file
         if not list_file.is_file():
             raise FileNotFoundError(f"There is no list file {self.list_file}. Pass its path, or its name in the root.")
-        lines = read_list(list_file, self.root, labelled=self.labels_from != "folders")
+        lines = read_list(
+            list_file, self.root, Columns(self.path_column, self.label_column, self.labels_from != "folders")
+        )
         return file_entries(self.root, zip((line.path for line in lines), self._read_labels(lines), strict=True))
 
     def _of_chosen_classes(self, entries: list[Entry]) -> list[Entry]:
@@ -58,7 +69,7 @@ class ImageListDataModule(DomainDataModule):
                 f"The labels in {self.list_file} are {examples(sorted(written))}, which name splits. List one split's "
                 "images without that column. If they are classes, pass labels_from='column'."
             )
-        if not all(map(_NUMBER.fullmatch, written)):
+        if not all(map(NUMBER.fullmatch, written)):
             return [line.label for line in lines]
         numbers = {label: int(float(label)) for label in written}
         pairs = {(numbers[line.label], line.folder) for line in lines if line.label is not None}
@@ -80,7 +91,7 @@ class ImageListDataModule(DomainDataModule):
         folders = {folder for _, folder in pairs if folder}
         if self.chosen_classes and not match_names(folders, self.chosen_classes):
             return False
-        if len(pairs) == len(folders) == len(dict(pairs)):
+        if one_to_one(pairs):
             return True
         raise ValueError(
             f"The numbers in {self.list_file} do not match its images' folders one to one, so it is not clear which "

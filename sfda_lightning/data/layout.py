@@ -4,9 +4,11 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
+from sfda_lightning.data.files import is_image
 from sfda_lightning.data.names import normalised
 
 WRAPPERS = ("images", "domain_adaptation_images", "OfficeHomeDataset_10072016")  # levels that copies add or drop
+ANY_SUFFIX = "./"  # no file's name ends like this
 SYNONYMS = {"real world": "real", "realworld": "real", "real-world": "real", "val": "validation"}
 
 
@@ -29,6 +31,11 @@ class Tree:
         folder = self._folder(tuple(parts[:-1]))
         return None if folder is None else self._below(folder, parts[-1])
 
+    def find_image(self, parts: Sequence[str]) -> str | None:
+        """Like `find`, but a name with no suffix also finds the one image that has that name before its suffix."""
+        by_stem = None if is_image(parts[-1]) else self.find([*parts[:-1], parts[-1] + ANY_SUFFIX])
+        return by_stem or self.find(parts)
+
     def _folder(self, parts: tuple[str, ...]) -> str | None:
         """Like `find`, but ends in a slash, and skips a wrapper that this tree lacks."""
         if parts not in self._folders:
@@ -50,7 +57,7 @@ class Tree:
             names = {*os.listdir(path), ".."} if path.is_dir() else set()  # noqa: PTH208 (names alone are quicker)
             alike: dict[str, str | None] = {}
             for name in names:
-                key = canonical(name)
-                alike[key] = None if key in alike else name  # a spelling that fits two names matches neither
+                for key in map(canonical, [name, name.rpartition(".")[0] + ANY_SUFFIX] if is_image(name) else [name]):
+                    alike[key] = None if key in alike else name  # a spelling that fits two names matches neither
             self._children[folder] = names, alike
         return self._children[folder]

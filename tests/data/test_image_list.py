@@ -106,7 +106,7 @@ def test_missing_files_are_counted_and_no_namesake_stands_in(listed):
         (CLEAN + "cat/4 0", "line 4"),
         ("cat/1.jpg 0 1", "line 1"),
         ("cat/1.jpg,0,train", "line 1"),
-        ("path,colour,size\ncat/1.jpg,0,1", "one 'label'"),
+        ("path,colour,size\ncat/1.jpg,0,2", "one 'label'"),
         (CLEAN + "./cat/1.jpg 0", "more than once"),
     ],
 )
@@ -116,9 +116,8 @@ def test_bad_lists(listed, text, cause):
 
 
 @pytest.mark.parametrize("encoding", ["cp1252", "utf-16"])
-def test_other_encodings_are_refused(listed, encoding):
-    with pytest.raises(ValueError, match="Save it as UTF-8"):
-        listed(CLEAN, encoding=encoding).setup("fit")
+def test_excels_other_encodings(listed, encoding):
+    assert labels_by_path(listed(CLEAN, encoding=encoding), CLASSES) == EXPECTED
 
 
 @pytest.mark.parametrize("start", ["", "./", "../", "{root}/", "/elsewhere/data/", "C:/data/"])
