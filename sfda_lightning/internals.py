@@ -67,6 +67,18 @@ def start_over(trainer: Trainer) -> None:
             saver.best_model_path = saver.kth_best_model_path = saver.last_model_path = ""
 
 
+class Movable(nn.Module):
+    """A module that is told when it has gone to another device or dtype, even as part of a larger one."""
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+        super()._apply(*args, **kwargs)
+        self.on_moved()
+        return self
+
+    def on_moved(self) -> None:
+        """Runs before DDP and the optimiser see the weights."""
+
+
 class HookedModule(LightningModule):
     """A LightningModule with the hooks that Lightning lacks."""
 
