@@ -1,5 +1,6 @@
 """The site builds, and every Python sample runs: on toy images, with a tiny network in place of any that it names."""
 
+import copy
 import re
 import subprocess
 import sys
@@ -59,7 +60,7 @@ class Readers(dict):
         made = {
             "L": lambda: L,
             "classes": lambda: CLASSES,
-            "model": toy_model,
+            "model": lambda: copy.deepcopy(toy_model()),  # a sample may change it
             "data": toy_data,
             "method": lambda: SHOT(self["model"]),
             "trainer": L.Trainer,
