@@ -6,21 +6,26 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding_bag
 
+from sfda_lightning.models.preprocessing import Size, shape_of
 from sfda_lightning.views.transfer import apply_drawn, send
 
 MAX_RATIO = 4 / 3
 ATTEMPTS = 10
 
 
-def random_crop(images: Tensor, size: int) -> Tensor:
-    """A size x size window of each image, in new memory."""
-    count, channels, side, _ = images.shape
-    top, left = torch.randint(side - size + 1, (2, count, 1))
-    rows = torch.arange(count)[:, None] * side + top + torch.arange(size)
-    starts = send((rows * side + left).flatten(), images.device)
-    # Every run of `size` pixels, as a view: each row of a crop is then one block copy.
-    runs = images.permute(0, 2, 3, 1).flatten().unfold(0, size * channels, channels)
-    return runs.index_select(0, starts).view(count, size, size, channels).permute(0, 3, 1, 2)
+def random_crop(images: Tensor, size: Size) -> Tensor:
+    """A window of each image, in new memory."""
+    (count, channels, full_height, full_width), (height, width) = images.shape, shape_of(size)
+    top, left = _random_corners(count, full_height - height, full_width - width)
+    rows = torch.arange(count)[:, None] * full_height + top + torch.arange(height)
+    starts = send((rows * full_width + left).flatten(), images.device)
+    # Every run of `width` pixels, as a view: each row of a crop is then one block copy.
+    runs = images.permute(0, 2, 3, 1).flatten().unfold(0, width * channels, channels)
+    return runs.index_select(0, starts).view(count, height, width, channels).permute(0, 3, 1, 2)
+
+
+def _random_corners(count: int, max_top: int, max_left: int) -> tuple[Tensor, Tensor]:
+    return torch.randint(max_top + 1, (count, 1)), torch.randint(max_left + 1, (count, 1))
 
 
 def random_flip(images: Tensor) -> Tensor:
@@ -28,27 +33,32 @@ def random_flip(images: Tensor) -> Tensor:
     return apply_drawn([lambda kept: kept, lambda mirrored: mirrored.flip(3)], torch.randint(2, (len(images),)), images)
 
 
-def random_boxes(count: int, side: int, min_area: float) -> tuple[Tensor, Tensor]:
-    """Corners (top, left) and extents (height, width), each 2 x count, distributed as RandomResizedCrop's."""
-    area = torch.empty(count, ATTEMPTS).uniform_(min_area, 1) * side**2
+def random_boxes(count: int, size: Size, min_area: float) -> tuple[Tensor, Tensor]:
+    """Corners (top, left) and extents (height, width), each 2 x count, distributed as RandomResizedCrop's.
+
+    Their shapes vary about the image's own, so that a tall image is distorted no more than a square one.
+    """
+    height, width = shape_of(size)
+    sides = torch.tensor([height, width]).view(2, 1, 1)
+    area = torch.empty(count, ATTEMPTS).uniform_(min_area, 1) * sides**2
     ratio = torch.empty(count, ATTEMPTS).uniform_(-math.log(MAX_RATIO), math.log(MAX_RATIO)).exp()
-    attempts = torch.stack([area / ratio, area * ratio]).sqrt().round().long()
-    attempts = torch.cat([attempts, torch.full((2, count, 1), side)], dim=2)  # failing all, the whole image
-    fits = ((attempts > 0) & (attempts <= side)).all(0)
+    attempts = torch.stack([area[0] / ratio, area[1] * ratio]).sqrt().round().long()
+    attempts = torch.cat([attempts, sides.expand(2, count, 1)], dim=2)  # failing all, the whole image
+    fits = ((attempts > 0) & (attempts <= sides)).all(0)
     extents = attempts[:, torch.arange(count), fits.byte().argmax(1)]
-    corners = (torch.rand(2, count, dtype=torch.float64) * (side - extents + 1)).long()
+    corners = (torch.rand(2, count, dtype=torch.float64) * (sides[:, 0] - extents + 1)).long()
     return corners, extents
 
 
-def resized_crop(images: Tensor, corners: Tensor, extents: Tensor, size: int) -> Tensor:
-    """Each image's own box, resized to size x size with an antialiased bilinear filter."""
-    count, channels, side, _ = images.shape
-    lines = images.permute(0, 2, 3, 1).reshape(count, side, side * channels).float()
-    lines = _resample(lines, corners[0], extents[0], size)
-    lines = lines.transpose(1, 2).reshape(count, side, channels * size)  # the columns' turn
-    lines = _resample(lines, corners[1], extents[1], size)
-    pixels = lines.round_().to(torch.uint8).view(count, size * channels, size).transpose(1, 2).contiguous()
-    return pixels.view(count, size, size, channels).permute(0, 3, 1, 2)
+def resized_crop(images: Tensor, corners: Tensor, extents: Tensor, size: Size) -> Tensor:
+    """Each image's own box, resized with an antialiased bilinear filter."""
+    (count, channels, full_height, full_width), (height, width) = images.shape, shape_of(size)
+    lines = images.permute(0, 2, 3, 1).reshape(count, full_height, full_width * channels).float()
+    lines = _resample(lines, corners[0], extents[0], height)
+    lines = lines.transpose(1, 2).reshape(count, full_width, channels * height)  # the columns' turn
+    lines = _resample(lines, corners[1], extents[1], width)
+    pixels = lines.round_().to(torch.uint8).view(count, width * channels, height).transpose(1, 2).contiguous()
+    return pixels.view(count, height, width, channels).permute(0, 3, 1, 2)
 
 
 def _resample(lines: Tensor, start: Tensor, extent: Tensor, size: int) -> Tensor:
@@ -73,9 +83,10 @@ def _resample(lines: Tensor, start: Tensor, extent: Tensor, size: int) -> Tensor
 
 def random_cutout(images: Tensor, side: int) -> Tensor:
     """Black out a side x side square of each image, with probability one half."""
-    count, channels, size, _ = images.shape
-    offsets = torch.arange(size) - torch.randint(size - side + 1, (2, count, 1))
+    count, channels, height, width = images.shape
+    top, left = _random_corners(count, height - side, width - side)
+    offsets = torch.cat([torch.arange(height) - top, torch.arange(width) - left], dim=1)
     kept = (offsets < 0) | (offsets >= side) | (torch.rand(count, 1) < 0.5)
-    rows, columns = send(kept.byte(), images.device)
+    rows, columns = send(kept.byte(), images.device).split([height, width], dim=1)
     columns = columns[:, None, :, None].repeat(1, 1, 1, channels)
     return images * (rows[:, :, None, None] | columns).permute(0, 3, 1, 2)

@@ -20,17 +20,17 @@ def moves_pixels(warp: Operation) -> Operation:
     """Run a nearest-neighbour warp once, on the pixels' own numbers, and from then on only look pixels up."""
 
     @lru_cache(maxsize=16)
-    def lookup(side: int, level: float, device: torch.device) -> tuple[Tensor, Tensor]:
-        numbers = torch.arange(1, side * side + 1, dtype=torch.float32).view(1, side, side)
+    def lookup(height: int, width: int, level: float, device: torch.device) -> tuple[Tensor, Tensor]:
+        numbers = torch.arange(1, height * width + 1, dtype=torch.float32).view(1, height, width)
         sources = warp(numbers, level).long().view(-1, 1)
         positions, inside = (sources - 1).clamp(min=0) * 3 + torch.arange(3), (sources > 0).expand(-1, 3)
         return send(positions.flatten(), device), send(inside.flatten(), device)
 
     def operation(images: Tensor, level: float) -> Tensor:
-        count, channels, side, _ = images.shape
-        sources, inside = lookup(side, level, images.device)
+        count, channels, height, width = images.shape
+        sources, inside = lookup(height, width, level, images.device)
         moved = images.permute(0, 2, 3, 1).flatten(1).gather(1, sources.expand(count, -1)).mul_(inside)
-        return moved.view(count, side, side, channels).permute(0, 3, 1, 2)
+        return moved.view(count, height, width, channels).permute(0, 3, 1, 2)
 
     return operation
 
@@ -41,7 +41,7 @@ def shear(images: Tensor, x: float, y: float) -> Tensor:
 
 
 def translate(images: Tensor, x: float, y: float) -> Tensor:
-    pixels = [int(150 / 331 * images.shape[-1] * level) for level in (x, y)]
+    pixels = [int(150 / 331 * side * level) for level, side in ((x, images.shape[-1]), (y, images.shape[-2]))]
     return tv.affine(images, angle=0, translate=pixels, scale=1, shear=[0, 0])
 
 

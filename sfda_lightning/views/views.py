@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torchvision.transforms.v2.functional import center_crop
 
+from sfda_lightning.models.preprocessing import Size, shape_of
 from sfda_lightning.views.crops import random_boxes, random_crop, random_cutout, random_flip, resized_crop
 from sfda_lightning.views.randaugment import MAX_MAGNITUDE, rand_augment
 
@@ -15,8 +16,9 @@ from sfda_lightning.views.randaugment import MAX_MAGNITUDE, rand_augment
 class Views:
     """How a batch becomes its test, weak and strong views. Subclass it to bring your own.
 
-    Each view takes uint8 B x 3 x R x R images on any device and leaves them as they are. It returns float32
-    B x 3 x size x size in 0..1, channels-last. Every image gets its own draw from torch's global CPU generator.
+    Each view takes uint8 B x 3 x H x W images on any device and leaves them as they are. It returns float32 in 0..1,
+    channels-last, at `size`: a side, or (height, width). Every image gets its own draw from torch's global CPU
+    generator.
 
     Args:
         flip: Mirror half of the weak and strong views. Only for classes that a mirror leaves as they are.
@@ -44,29 +46,30 @@ class Views:
         if self.magnitude > MAX_MAGNITUDE:
             raise ValueError(f"magnitude must be at most {MAX_MAGNITUDE}, not {self.magnitude}.")
 
-    def test(self, images: Tensor, size: int) -> Tensor:
+    def test(self, images: Tensor, size: Size) -> Tensor:
         """The centre crop."""
         _check_batch(images, size)
-        return _to_float(center_crop(images, [size, size]))
+        return _to_float(center_crop(images, list(shape_of(size))))
 
-    def weak(self, images: Tensor, size: int) -> Tensor:
+    def weak(self, images: Tensor, size: Size) -> Tensor:
         """A random crop, and the flip."""
         _check_batch(images, size)
-        crops = random_crop(images, size)
-        return _to_float(random_flip(crops) if self.flip else crops)
+        crops = random_crop(_off_mps(images), size)
+        return _to_float((random_flip(crops) if self.flip else crops).to(images.device))
 
-    def strong(self, images: Tensor, size: int) -> Tensor:
+    def strong(self, images: Tensor, size: Size) -> Tensor:
         """A random resized crop and the flip, then RandAugment and the cutout."""
         _check_batch(images, size)
-        if self.cutout >= size:
-            raise ValueError(f"A cutout of {self.cutout} pixels would hide all of a {size}-pixel view. Lower cutout.")
-        crops = resized_crop(images, *random_boxes(len(images), images.shape[-1], self.min_area), size)
+        if self.cutout >= min(shape_of(size)):
+            raise ValueError(f"A cutout of {self.cutout} pixels would span a view of size {size}. Lower cutout.")
+        boxes = random_boxes(len(images), (images.shape[2], images.shape[3]), self.min_area)
+        crops = resized_crop(_off_mps(images), *boxes, size)
         if self.flip:
             crops = random_flip(crops)
         crops = rand_augment(crops, self.operations, self.magnitude)
         if self.cutout:
             crops = random_cutout(crops, self.cutout)
-        return _to_float(crops)
+        return _to_float(crops.to(images.device))
 
 
 def per_image(transform: Callable[[Tensor], Tensor], images: Tensor) -> Tensor:
@@ -78,13 +81,18 @@ def per_image(transform: Callable[[Tensor], Tensor], images: Tensor) -> Tensor:
     return _to_float(torch.stack([transform(image.clone()) for image in images]))
 
 
+def _off_mps(images: Tensor) -> Tensor:
+    """A Mac's GPU shares the CPU's memory, and in older versions of torch it lacks operations that the crops use."""
+    return images.cpu() if images.is_mps else images
+
+
 def _to_float(images: Tensor) -> Tensor:
     values = images.to(torch.float32, memory_format=torch.channels_last)
     return values.div_(255) if images.dtype == torch.uint8 else values
 
 
-def _check_batch(images: Tensor, size: int) -> None:
-    if images.dtype != torch.uint8 or images.ndim != 4 or images.shape[1] != 3 or images.shape[2] != images.shape[3]:
-        raise ValueError(f"Views need uint8 images of B x 3 x R x R, not {images.dtype} of {tuple(images.shape)}.")
-    if not 0 < size <= images.shape[-1]:
-        raise ValueError(f"Cannot crop {size} pixels from images of {images.shape[-1]}. Load them at least that large.")
+def _check_batch(images: Tensor, size: Size) -> None:
+    if images.dtype != torch.uint8 or images.ndim != 4 or images.shape[1] != 3:
+        raise ValueError(f"Views need uint8 images of B x 3 x H x W, not {images.dtype} of {tuple(images.shape)}.")
+    if not all(0 < side <= full for side, full in zip(shape_of(size), images.shape[2:], strict=True)):
+        raise ValueError(f"Cannot crop {size} pixels from images of {tuple(images.shape[2:])}. Load them larger.")

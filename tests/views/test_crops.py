@@ -6,14 +6,16 @@ from torchvision.transforms import functional as tv
 from sfda_lightning.views.crops import random_boxes, random_cutout, resized_crop
 
 
-@pytest.mark.parametrize(("side", "size"), [(32, 28), (8, 8), (9, 8), (50, 7), (3, 1)])
-def test_resized_crop_matches_torchvision(side, size):
+@pytest.mark.parametrize(
+    ("shape", "size"), [((32, 32), (28, 28)), ((8, 8), (8, 8)), ((50, 9), (7, 8)), ((3, 20), (1, 18))]
+)
+def test_resized_crop_matches_torchvision(shape, size):
     torch.manual_seed(0)
-    images = torch.randint(256, (40, 3, side, side), dtype=torch.uint8)
-    corners, extents = random_boxes(40, side, 0.01)
+    images = torch.randint(256, (40, 3, *shape), dtype=torch.uint8)
+    corners, extents = random_boxes(40, shape, 0.01)
     results = resized_crop(images, corners, extents, size)
     for image, box, result in zip(images, torch.cat([corners, extents]).T.tolist(), results, strict=True):
-        expected = tv.resized_crop(image.float(), *box, [size, size], antialias=True)
+        expected = tv.resized_crop(image.float(), *box, list(size), antialias=True)
         assert (result - expected).abs().max() < 0.51
 
 
@@ -33,6 +35,13 @@ def test_boxes_are_distributed_as_torchvisions(min_area):
         cuts = expected.unique()
         gap = (ours[:, None] <= cuts).float().mean(0) - (expected[:, None] <= cuts).float().mean(0)
         assert gap.abs().max() < 0.04  # Kolmogorov-Smirnov, at about p = 0.0003
+
+
+def test_boxes_in_a_tall_image_are_about_as_tall():
+    torch.manual_seed(0)
+    corners, extents = random_boxes(3000, (200, 50), 0.2)
+    assert (corners + extents).amax(1).tolist() == [200, 50]
+    assert ((extents[0] / extents[1] / 4).log().abs() < 0.32).all()  # log(4 / 3), and rounding
 
 
 def test_cutout_is_one_black_square_on_half_of_the_images():

@@ -8,10 +8,10 @@ from torchvision.transforms.autoaugment import _apply_op
 from sfda_lightning.views.randaugment import OPERATIONS, rand_augment
 
 
-def varied_images(side):
+def varied_images(side, width=None):
     """Noise, a dark image, a pale one, one with a flat channel, and a flat one."""
     torch.manual_seed(0)
-    images = torch.randint(256, (5, 3, side, side), dtype=torch.uint8)
+    images = torch.randint(256, (5, 3, side, width or side), dtype=torch.uint8)
     images[1] //= 4
     images[2] = images[2] // 3 + 150
     images[3, 1] = 70
@@ -29,10 +29,10 @@ def torchvision_outcomes(image, magnitude):
     return outcomes
 
 
-@pytest.mark.parametrize("side", [2, 8, 33, 112])
+@pytest.mark.parametrize("shape", [(2, 2), (8, 8), (33, 33), (112, 112), (40, 17)])
 @pytest.mark.parametrize("magnitude", [0, 5, 9, 20, 30])  # 4 shears a row by exactly half a pixel: a tie
-def test_each_operation_matches_torchvision(side, magnitude):
-    images = varied_images(side)
+def test_each_operation_matches_torchvision(shape, magnitude):
+    images = varied_images(*shape)
     outcomes = [torchvision_outcomes(image, magnitude) for image in images]
     assert set(OPERATIONS) == {name for name, _ in outcomes[0]}
     for name, sign in outcomes[0]:

@@ -160,11 +160,27 @@ def test_a_bad_argument_is_named(arguments):
 @pytest.mark.parametrize("name", NAMES)
 def test_bad_batches_are_refused(name):
     view, images = getattr(Views(), name), noise(2, 8)
-    for bad in (images.float(), images[0], images[:, :1], images[:, :, :7]):
-        with pytest.raises(ValueError, match="uint8 images of B x 3 x R x R"):
+    for bad in (images.float(), images[0], images[:, :1]):
+        with pytest.raises(ValueError, match="uint8 images of B x 3 x H x W"):
             view(bad, 4)
-    with pytest.raises(ValueError, match="Cannot crop 9 pixels from images of 8"):
+    with pytest.raises(ValueError, match=r"Cannot crop 9 pixels from images of \(8, 8\)"):
         view(images, 9)
+
+
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize(("full", "size"), [((18, 9), (16, 8)), ((6, 20), (6, 11)), ((9, 9), (4, 8)), ((12, 7), 7)])
+def test_views_that_are_not_square(name, full, size):
+    view = getattr(Views(flip=True, cutout=3), name)(noise(60, 20)[:, :, : full[0], : full[1]], size)
+    assert view.shape == (60, 3, *((size, size) if isinstance(size, int) else size))
+    assert view.is_contiguous(memory_format=torch.channels_last)
+
+
+def test_tall_weak_views_are_all_the_windows():
+    image = noise(1, 9)[:, :, :, :5]
+    windows = [image[0, :, top : top + 6, left : left + 4] / 255 for top in range(4) for left in range(2)]
+    views = Views().weak(image.expand(200, -1, -1, -1), (6, 4))
+    assert torch.equal(views.unique(dim=0), torch.stack(windows).unique(dim=0))
+    assert torch.equal(Views().test(image, (6, 4)), CenterCrop((6, 4))(image) / 255)
 
 
 def test_a_cutout_may_not_hide_the_whole_view():
