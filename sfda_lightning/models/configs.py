@@ -1,9 +1,6 @@
 """Reading preprocessing and class names from the configs that other libraries keep."""
 
 import math
-import re
-from collections import Counter
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -11,8 +8,8 @@ from PIL import Image
 from torch import nn
 from torchvision.transforms import functional as vision
 
-from sfda_lightning.models.model_file import class_names
-from sfda_lightning.models.preprocessing import Preprocessing, resize_for
+from sfda_lightning.models.names import label_names
+from sfda_lightning.models.preprocessing import Preprocessing, checked_size, resize_for, shape_of
 
 Settings = dict[str, Any]  # some of Preprocessing's fields
 
@@ -42,10 +39,11 @@ def preprocessing_of(network: nn.Module, processor: Any, weights: Any, given: Se
     settings = found | given
     if missing := [key for key in REQUIRED if key not in settings]:
         raise ValueError(f"{type(network).__name__} does not record its {', '.join(missing)}. {ADVICE}")
-    size = settings["image_size"]
-    if "resize" not in given and isinstance(size, int):  # at another size, crop the same share
-        settings["resize"] = size * found["resize"] // found["image_size"] if "resize" in found else resize_for(size)
-    return Preprocessing(**{"resize": size} | settings)
+    size = checked_size("image_size", settings["image_size"])
+    if "resize" in found and "resize" not in given:  # at another size, crop the same share
+        sides = zip(shape_of(size), shape_of(found["resize"]), shape_of(found["image_size"]), strict=True)
+        settings["resize"] = [side * resize // crop for side, resize, crop in sides]
+    return Preprocessing(**settings if "resize" in settings else settings | {"resize": resize_for(size)})
 
 
 def _from_torchvision(weights: Any) -> Settings:
@@ -72,8 +70,7 @@ def _from_timm(config: dict[str, Any], network: nn.Module | None, given: Setting
     share, mode = config.get("crop_pct") or 0.875, config.get("crop_mode") or "center"
     if (pads := mode == "border" or share > 1) and "resize" not in given:
         raise ValueError("This model's config pads images, which is not supported. Pass resize= to crop instead.")
-    if shape[0] == shape[1]:
-        settings |= {"image_size": shape[0]} | ({} if pads else {"resize": math.floor(shape[0] / share)})
+    settings |= {"image_size": shape} | ({} if pads else {"resize": [math.floor(side / share) for side in shape]})
     return settings | {"keep_aspect": mode != "squash"}
 
 
@@ -90,7 +87,7 @@ def _from_processor(processor: Any) -> Settings:
     processor = getattr(processor, "image_processor", processor)
     if hasattr(processor, "data_config"):  # transformers' shell around a timm model
         return _from_timm(processor.data_config, None, {})
-    unsupported = f"{type(processor).__name__} does more than resize, crop and normalise a square RGB image. {ADVICE}"
+    unsupported = f"{type(processor).__name__} does more than resize, crop and normalise an image. {ADVICE}"
     try:
         settings = _read_processor(processor)
         preprocessing = Preprocessing(**settings)
@@ -103,12 +100,12 @@ def _from_processor(processor: Any) -> Settings:
 
 def _read_processor(processor: Any) -> Settings:
     keep_aspect = bool(processor.size.get("shortest_edge"))
-    size = resize = processor.size["shortest_edge" if keep_aspect else "height"]
+    size = resize = processor.size["shortest_edge"] if keep_aspect else _sides(processor.size)
     if cropped := getattr(processor, "do_center_crop", False):
-        size = processor.crop_size["height"]
+        size = _sides(processor.crop_size)
     if share := getattr(processor, "crop_pct", None):
         if cropped or size < 384:
-            resize = int(resize / share)
+            resize = [int(side / share) for side in shape_of(resize)]
         else:  # ConvNeXt's processor, which ResNets use too, squeezes large images
             keep_aspect = False
     scale = 255 * processor.rescale_factor if processor.do_rescale else 255
@@ -123,47 +120,30 @@ def _read_processor(processor: Any) -> Settings:
     }
 
 
+def _sides(size: Any) -> Any:
+    return checked_size("size", (size["height"], size["width"]))
+
+
 def _acts_like(processor: Any, preprocessing: Preprocessing) -> bool:
     """Processors differ in what their settings mean, so try one on an image whose colours tell each pixel's place."""
     ramp = Image.linear_gradient("L")
     image = Image.merge("RGB", [ramp, ramp.rotate(90), Image.new("L", ramp.size, 200)]).resize((600, 400))
-    side = preprocessing.resize
-    resized = image.resize((side * 3 // 2 if preprocessing.keep_aspect else side, side))
-    ours = vision.to_tensor(vision.center_crop(resized, preprocessing.image_size)).numpy()
+    if processor.do_normalize and np.shape(processor.image_mean) == (1,):
+        image = image.convert("L")
+    height, width = preprocessing.resize_shape
+    resized = image.resize((height * 3 // 2 if preprocessing.keep_aspect else width, height))
+    ours = vision.to_tensor(vision.center_crop(resized, list(preprocessing.crop_shape))).numpy()
     normalised = processor(image, return_tensors="pt")["pixel_values"][0].numpy()
-    if normalised.shape != ours.shape:
+    if normalised.shape[1:] != ours.shape[1:]:
         return False
     theirs = normalised * np.reshape(preprocessing.std, (3, 1, 1)) + np.reshape(preprocessing.mean, (3, 1, 1))
-    return bool(np.abs(theirs - ours).max() < 0.01 + 1 / side)  # a crop may round the other way
+    return bool(np.abs(theirs - ours).max() < 0.01 + 1 / min(height, width))  # a crop may round the other way
 
 
-def label_names(config: Any) -> list[str]:
-    """The class names in a Hugging Face config, unless they are its placeholders."""
-    labels = getattr(config, "id2label", None) or {}
-    names = [str(labels[index]) for index in sorted(labels, key=int)]
-    return [] if all(re.fullmatch(r"LABEL_\d+", name) for name in names) else names
-
-
-def classes_of(network: nn.Module, given: Sequence[str] | None, count: int) -> list[str]:
-    """The caller's names for the `count` logits, or else those in a Hugging Face config."""
-    own = label_names(getattr(network, "config", None))
-    if len(own) != count:
-        own = []
-    if given is None:
-        if not own:
-            raise ValueError(f"The model does not name its classes. Pass classes=, {count} names in the logits' order.")
-        uses = Counter(own)  # ImageNet has two kinds of crane
-        return class_names([f"{name} ({index})" if uses[name] > 1 else name for index, name in enumerate(own)])
-    classes = class_names(given, count)
-    if classes != own and sorted(classes) == sorted(own):
-        raise ValueError("classes has the names in the model's id2label, in another order. Leave classes out.")
-    return classes
-
-
-def size_is_inherited(network: Any, classes: int, size: int) -> bool:
+def size_is_inherited(network: Any, classes: int, shape: tuple[int, int]) -> bool:
     """Whether the config's image size is that of a pretraining, from before the network had `classes` logits."""
     if config := getattr(network, "pretrained_cfg", None):
-        if size != config["input_size"][-1]:  # the user built it with `img_size=`
+        if shape != tuple(config["input_size"][1:]):  # the user built it with `img_size=`
             return False
         return config.get("num_classes") != classes or _has_pretraining_size(config, classes)
     from transformers import AutoConfig

@@ -1,7 +1,8 @@
-"""Taking a network from elsewhere apart at its last linear layer, and putting it together again."""
+"""Taking a network from elsewhere apart at its last layers."""
 
 import copy
-from collections.abc import Mapping
+import threading
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,20 +11,52 @@ from torch.nn.parallel import DistributedDataParallel
 from torchvision.models import GoogLeNet, Inception3
 
 from sfda_lightning.internals import compiled_inside
+from sfda_lightning.models.endings import ENDINGS, main_output
+from sfda_lightning.models.heads import widths
 from sfda_lightning.models.layers import WeightNormLinear
+from sfda_lightning.models.tracing import LAST_LAYERS
 
 AUXILIARY_HEADS = {GoogLeNet: ("aux1", "aux2"), Inception3: ("AuxLogits",)}
+LUMA = (0.299, 0.587, 0.114)  # the weights of red, green and blue in Pillow's grey
+_tapped = threading.local()  # so that threads can share a model
+
+
+class Tap(nn.Module):
+    """Takes a last layer's place and its input. Unless the layer `runs`, what follows in the network gets zeros."""
+
+    def __init__(self, key: str, layer: nn.Module, runs: bool) -> None:
+        super().__init__()
+        self.key, self.outputs, self.axis = key, widths(layer)[0], 1 if isinstance(layer, nn.Conv2d) else -1
+        self.layer = layer if runs else None
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        features = inputs.movedim(self.axis, -1)
+        setattr(_tapped, self.key, features)
+        if self.layer is not None:
+            return self.layer(inputs)
+        return features.new_zeros(*features.shape[:-1], self.outputs).movedim(-1, self.axis).contiguous()
 
 
 class Headless(nn.Module):
-    """A network whose head has given way to an identity, so that it returns features."""
+    """A network that takes normalised RGB images, and returns what its last layers see, averaged over positions.
 
-    def __init__(self, network: nn.Module, head_names: list[str]) -> None:
+    Args:
+        network: It is used up.
+        last_layers: Their names.
+        ending: None if the network returns the output of one linear layer, which then gives way to an identity.
+        linear: Whether the logits follow from the features. If not, they are appended to them.
+        grey: Whether the network takes one channel.
+    """
+
+    def __init__(
+        self, network: nn.Module, last_layers: Sequence[str], ending: str | None, linear: bool, grey: bool
+    ) -> None:
         super().__init__()
         self.network = network
-        self.head_names = head_names
-        for name in head_names:
-            network.set_submodule(name, nn.Identity())
+        self.last_layers, self.ending, self.linear, self.grey = list(last_layers), ending, linear, grey
+        for name in last_layers:
+            stand_in = nn.Identity() if ending is None else Tap(name, network.get_submodule(name), runs=not linear)
+            substitute(network, name, stand_in)
         # These would run in train mode for nothing, and Inception's fails on small images.
         self.auxiliary = nn.ModuleDict()
         for name in AUXILIARY_HEADS.get(type(network), ()):
@@ -32,18 +65,62 @@ class Headless(nn.Module):
                 setattr(network, name, None)
 
     def forward(self, images: Tensor) -> Tensor:
-        return main_output(self.network(images))
+        count = images.shape[0]
+        output = self.network(grey(images) if self.grey else images)
+        if self.ending is None:
+            return main_output(output).reshape(count, -1)
+        parts = []
+        for name in self.last_layers:
+            features = getattr(_tapped, name)
+            setattr(_tapped, name, None)
+            parts.append(features.reshape(count, -1, features.shape[-1]).mean(1))
+        if not self.linear:
+            parts.append(ENDINGS[self.ending].undo(main_output(output).reshape(count, -1).float()))
+        return torch.cat(parts, 1)
+
+    def joined(self, layers: Sequence[nn.Module]) -> nn.Module:
+        """A copy of the whole network, with copies of these last layers."""
+        encoder, layers = copy.deepcopy((self, layers))
+        for name, layer in zip(self.last_layers, layers, strict=True):
+            if not isinstance(layer.bias, nn.Parameter):
+                del layer.bias
+                layer.register_parameter("bias", None)
+            substitute(encoder.network, name, layer)
+        for name, auxiliary in encoder.auxiliary.items():
+            setattr(encoder.network, name, auxiliary)
+        return private_copy(encoder.network)
 
 
-def main_output(output: Any) -> Tensor:
-    """The logits among what a classifier returns."""
-    if isinstance(output, Mapping):
-        output = output.get("logits")
-    elif isinstance(output, tuple | list):
-        output = output[0]
-    if not isinstance(output, Tensor):
-        raise TypeError("The module must return logits: alone, first in a tuple, or under the key 'logits'.")
-    return output
+def grey(images: Tensor) -> Tensor:
+    """One channel. It is written around green, so that a grey image keeps its exact values."""
+    red, green, blue = images.split(1, dim=1)
+    return green + LUMA[0] * (red - green) + LUMA[2] * (blue - green)
+
+
+def substitute(network: nn.Module, name: str, new: nn.Module) -> None:
+    """Replace a layer under each of its names."""
+    old = network.get_submodule(name)
+    for alias in [alias for alias, layer in network.named_modules(remove_duplicate=False) if layer is old]:
+        network.set_submodule(alias, new)
+
+
+def last_layer(network: nn.Module, name: str) -> Any:
+    """The layer, made fit to serve in a head: it can be copied, and has a bias."""
+    layer: Any = dict(network.named_modules()).get(name)
+    if not isinstance(layer, LAST_LAYERS):
+        raise ValueError(
+            f"{type(network).__name__} has no linear layer named {name!r}. "
+            "Pass a module that is built like the one that was wrapped."
+        )
+    if isinstance(layer, nn.Linear) and hasattr(layer, "weight_g"):  # ours has the same keys, and can be copied
+        old: Any = layer
+        layer = WeightNormLinear(old.in_features, old.out_features)
+        layer.weight_g, layer.weight_v, layer.bias = old.weight_g, old.weight_v, old.bias
+        substitute(network, name, layer)
+    if layer.bias is None:  # methods need a bias; as a buffer, it stays out of the exported weights
+        del layer.bias
+        layer.register_buffer("bias", torch.zeros(widths(layer)[0]), persistent=False)
+    return layer
 
 
 def private_copy(module: nn.Module) -> nn.Module:
@@ -69,41 +146,3 @@ def private_copy(module: nn.Module) -> nn.Module:
         weight.requires_grad_(weight.is_floating_point())
     network.eval()
     return network
-
-
-def split(network: nn.Module, head_name: str) -> tuple[Headless, Any]:
-    """The encoder and the head. `network` is used up."""
-    head: Any = dict(network.named_modules()).get(head_name)
-    if not isinstance(head, nn.Linear | WeightNormLinear):
-        raise ValueError(
-            f"{type(network).__name__} has no linear layer named {head_name!r}. "
-            "Pass a module that is built like the one that was wrapped."
-        )
-    names = [name for name, layer in network.named_modules(remove_duplicate=False) if layer is head]
-    encoder = Headless(network, names)
-    if set(head.parameters()) & set(encoder.parameters()):
-        raise ValueError(
-            f"The last layer, {head_name!r}, shares weights with an earlier one, so it cannot stay fixed while the "
-            "others adapt. Give it a copy of its own."
-        )
-    if isinstance(head, nn.Linear) and hasattr(head, "weight_g"):  # ours has the same keys, and can be copied
-        old: Any = head
-        head = WeightNormLinear(old.in_features, old.out_features)
-        head.weight_g, head.weight_v, head.bias = old.weight_g, old.weight_v, old.bias
-    if head.bias is None:  # methods need a bias; as a buffer, it stays out of the exported weights
-        del head.bias
-        head.register_buffer("bias", torch.zeros(head.out_features), persistent=False)
-    return encoder, head
-
-
-def join(encoder: Headless, head: nn.Module) -> nn.Module:
-    """A copy of the whole network, as it was before `split`."""
-    encoder, head = copy.deepcopy((encoder, head))
-    if not isinstance(head.bias, nn.Parameter):
-        del head.bias
-        head.register_parameter("bias", None)
-    for name in encoder.head_names:
-        encoder.network.set_submodule(name, head)
-    for name, auxiliary in encoder.auxiliary.items():
-        setattr(encoder.network, name, auxiliary)
-    return private_copy(encoder.network)

@@ -31,7 +31,7 @@ class WeightNormLinear(nn.Module):
         return F.linear(features, self.weight, self.bias)
 
 
-def bottleneck(in_features: int, out_features: int, wide_neck: bool = False) -> nn.Sequential:
+def bottleneck(in_features: int, out_features: int, wide_neck: bool = False, batch_norm: bool = True) -> nn.Sequential:
     """Linear and BatchNorm; with `wide_neck`, after the two 1024-wide layers of CRCo's ViT."""
     layers: OrderedDict[str, nn.Module] = OrderedDict()
     if wide_neck:
@@ -45,7 +45,8 @@ def bottleneck(in_features: int, out_features: int, wide_neck: bool = False) -> 
             nn.Dropout(0.5),
         )
     layers["linear"] = _xavier_linear(WIDE_NECK if wide_neck else in_features, out_features)
-    layers["norm"] = nn.BatchNorm1d(out_features)
+    if batch_norm:
+        layers["norm"] = nn.BatchNorm1d(out_features)
     return nn.Sequential(layers)
 
 

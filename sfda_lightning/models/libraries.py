@@ -14,9 +14,12 @@ from typing import Any
 import torchvision
 from torch import nn
 
+from sfda_lightning.models.heads import widths
+from sfda_lightning.models.preprocessing import Size
+
 Options = dict[str, Any]
 
-TIMM_OPTIONS = {"img_size", "num_classes", "global_pool", "drop_rate", "drop_path_rate"}
+TIMM_OPTIONS = {"img_size", "in_chans", "num_classes", "global_pool", "drop_rate", "drop_path_rate"}
 TORCHVISION_OPTIONS = {"num_classes", "image_size", "aux_logits", "transform_input", "init_weights"}
 # These build other models, or fetch kernels, as their config says.
 OPEN_ENDED_MODEL_TYPES = {"timm_wrapper", "shieldgemma2", "dinat"}
@@ -32,12 +35,12 @@ def create(library: str, name: str, options: Options) -> nn.Module:
     return builders[library](name, options)
 
 
-def candidates(network: Any, head: Any, image_size: int) -> Iterator[tuple[str, str, Options]]:
+def candidates(network: Any, head_name: str, image_size: Size, grey: bool) -> Iterator[tuple[str, str, Options]]:
     """Arguments for `create` that may give this network. The caller has to check."""
-    library = type(network).__module__.partition(".")[0]
+    library, head = type(network).__module__.partition(".")[0], network.get_submodule(head_name)
     if library == "timm" and hasattr(network, "pretrained_cfg"):
         config = network.pretrained_cfg
-        options = {"num_classes": head.out_features}
+        options: Options = {"num_classes": widths(head)[0]} | ({"in_chans": 1} if grey else {})
         if config.get("fixed_input_size"):
             options["img_size"] = image_size
         yield library, config["architecture"], options
@@ -48,7 +51,7 @@ def candidates(network: Any, head: Any, image_size: int) -> Iterator[tuple[str, 
         options = {key: getattr(network, key) for key in ("image_size", "transform_input") if hasattr(network, key)}
         if hasattr(network, "aux_logits"):
             options |= {"aux_logits": network.aux_logits, "init_weights": False}
-        yield library, name, options | {"num_classes": head.out_features}
+        yield library, name, options | {"num_classes": widths(head)[0]}
         yield library, name, options  # auxiliary heads keep ImageNet's width when only `fc` is replaced
     elif library == "transformers" and type(network).__name__ in _transformers_names():
         config = _known_keys(json.loads(network.config.to_json_string(use_diff=False)), type(network.config))
@@ -91,7 +94,8 @@ def _nearest_torchvision_name(network: nn.Module, head: Any) -> str | None:
     """torchvision's networks don't know their names, so take the one of the family that is nearest in size."""
     models = torchvision.models
     size = sum(weight.numel() for weight in network.parameters())
-    size += (head.in_features + 1) * (IMAGENET_CLASSES - head.out_features)
+    outputs, inputs = widths(head)
+    size += (inputs + 1) * (IMAGENET_CLASSES - outputs)
     distances = {
         name: abs(models.get_model_weights(name).DEFAULT.meta["num_params"] - size)
         for name in models.list_models(models)

@@ -12,11 +12,13 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from sfda_lightning.files import atomic
+from sfda_lightning.models import foreign_files
 from sfda_lightning.models.architecture import Architecture
 from sfda_lightning.models.preprocessing import Preprocessing
 
 FORMAT_VERSION = 2
 METADATA_KEY = "sfda_lightning"
+SINCE_VERSION_2 = {"ending", "scales", "grey", "outputs", "kept", "batch_norm", "weight_norm"}  # of an architecture
 
 
 @dataclass(frozen=True)
@@ -29,10 +31,20 @@ class Description:
     weights_tag: str | None
     absent: list[str] = field(default_factory=list)
 
+    def __post_init__(self) -> None:
+        kept, outputs = self.architecture.kept, range(max(self.architecture.outputs or 0, 2))
+        if kept and (len(kept) != len(self.classes) or not all(group and set(group) <= set(outputs) for group in kept)):
+            raise ValueError(f"The model's {len(self.classes)} classes do not fit the logits that it kept, {kept}.")
+
     def to_json(self) -> str:
-        # A reader of version 1 would predict the absent classes, so only a model that has some needs version 2.
+        """What version 1 lacks is left out unless it is needed, so that most files still have version 1."""
         fields = {name: value for name, value in asdict(self).items() if name != "absent" or value}
-        return json.dumps({"format_version": 2 if self.absent else 1, **fields})
+        layout, sizes = fields["architecture"], (self.preprocessing.image_size, self.preprocessing.resize)
+        for name in SINCE_VERSION_2:
+            if layout[name] == getattr(Architecture, name):
+                del layout[name]
+        is_new = self.absent or layout.keys() & SINCE_VERSION_2 or not all(isinstance(size, int) for size in sizes)
+        return json.dumps({"format_version": 2 if is_new else 1, **fields})
 
     @classmethod
     def from_json(cls, text: str) -> "Description":
@@ -54,20 +66,26 @@ class Description:
             raise ValueError(f"The model's description is damaged ({error!r}). Save the model again.") from error
 
 
-def class_names(classes: Iterable[str], logits: int | None = None) -> list[str]:
-    """The names as a plain list, checked: at least two, none empty, none twice, and one for each of the `logits`."""
+def listed_names(classes: Iterable[str]) -> list[str]:
+    """The names as a plain list, checked: they have an order, and none is empty."""
     if isinstance(classes, str | Mapping | set | frozenset) or not isinstance(classes, Iterable):
         raise TypeError(f"classes must be a list of names in the order of the logits, not {classes!r}.")
     names = list(classes)
     if bad := [name for name in names if not isinstance(name, str) or not name.strip()]:
         raise ValueError(f"Every class needs a name that is a non-empty string, but got {bad[0]!r}.")
+    return [str(name) for name in names]
+
+
+def class_names(classes: Iterable[str], logits: int | None = None) -> list[str]:
+    """The names as a plain list, checked: at least two, none empty, none twice, and one for each of the `logits`."""
+    names = listed_names(classes)
     if repeated := [name for name, count in Counter(names).items() if count > 1]:
         raise ValueError(f"Class names must differ, since labels are matched by name. Rename the repeated {repeated}.")
     if len(names) < 2:
         raise ValueError(f"A classifier needs at least two classes, but got {names}.")
     if logits not in (None, len(names)):
         raise ValueError(f"The model gives {logits} logits, but classes has {len(names)} names. Give one for each.")
-    return [str(name) for name in names]
+    return names
 
 
 def absent_names(absent: Iterable[str], classes: Sequence[str]) -> list[str]:
@@ -91,18 +109,23 @@ def write(path: str | os.PathLike[str], description: str, weights: Mapping[str, 
 
 def read(path: str | os.PathLike[str]) -> tuple[str, dict[str, Tensor]]:
     """The file's description and weights."""
-    if not Path(path).is_file():
-        raise FileNotFoundError(f"There is no model file at {path}. Give the path of a file from Classifier.save.")
-    advice = "For a model from elsewhere, load it with its own library and pass it to Classifier.wrap."
+    path = Path(path)
+    if not path.is_file():
+        found = foreign_files.explain(path) if path.is_dir() else None
+        advice = f"It {found}" if found else "Give the path of a file from Classifier.save."
+        raise FileNotFoundError(f"There is no model file at {path}. {advice}")
     try:
         with safe_open(path, framework="pt") as file:
             description = (file.metadata() or {}).get(METADATA_KEY)
             if description is None:
-                raise ValueError(f"{path} was not written by Classifier.save: it has no description. {advice}")
+                raise ValueError(f"{path} was not written by Classifier.save. It {foreign_files.explain_weights(path)}")
             return description, {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
     except SafetensorError as error:
+        if found := foreign_files.explain(path):
+            raise ValueError(f"{path} was not written by Classifier.save. It {found}") from None
         raise ValueError(
-            f"{path} is cut short or is not a safetensors file ({error}). Copy or save it again. {advice}"
+            f"{path} is cut short or is not a safetensors file ({error}). Copy or save it again. "
+            "For a model from elsewhere, load it with its own library and pass it to Classifier.wrap."
         ) from error
 
 

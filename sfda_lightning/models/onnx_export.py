@@ -23,10 +23,9 @@ def export(model: Any, path: str | os.PathLike[str], photos: bool) -> None:
         raise ImportError("Export needs onnx and onnxscript. Install sfda-lightning[onnx].") from error
     if photos and preprocessing.interpolation not in RESIZE_MODES:
         raise ValueError(f"ONNX cannot resize with {preprocessing.interpolation}. Export without photos=True.")
-    size = preprocessing.image_size
     program = torch.onnx.export(
         copy.deepcopy(model).cpu().float().eval(),
-        (torch.zeros(2, 3, size, size),),
+        (torch.zeros(2, 3, *preprocessing.crop_shape),),
         input_names=["crops" if photos else "images"],
         output_names=["logits"],
         dynamic_shapes=({0: "batch"},),
@@ -49,20 +48,28 @@ def export(model: Any, path: str | os.PathLike[str], photos: bool) -> None:
 
 def _resize_and_crop(preprocessing: Preprocessing) -> str:
     """A graph, in ONNX's text form, that does what Pillow and the test view do."""
-    side, size = preprocessing.resize, preprocessing.image_size
+    (rows, columns), (crop_rows, crop_columns) = preprocessing.resize_shape, preprocessing.crop_shape
     mode = RESIZE_MODES[preprocessing.interpolation]
-    margin = round((side - size) / 2)
+    top, left = round((rows - crop_rows) / 2), round((columns - crop_columns) / 2)
+    # The sides at the scale that fits the height, and at the scale that fits the width. The larger covers both.
+    covering = """
+        zero = Constant <value_ints = [0]> ()
+        one = Constant <value_ints = [1]> ()
+        side_column = Unsqueeze (side, one)
+        products = Mul (side_column, lengths)
+        divisors = Unsqueeze (lengths, one)
+        fitted = Div (products, divisors)
+        new_lengths = ReduceMax <keepdims = 0> (fitted, zero)"""
     return f"""
-        photos (uint8[batch, height, width, 3] images) => (float[batch, 3, {size}, {size}] crops) <
-            int64[2] side = {{{side}, {side}}}, int64[2] size = {{{size}, {size}}}, int64 margin = {{{margin}}},
+        photos (uint8[batch, height, width, 3] images) => (float[batch, 3, {crop_rows}, {crop_columns}] crops) <
+            int64[2] side = {{{rows}, {columns}}}, int64[2] size = {{{crop_rows}, {crop_columns}}},
+            int64[2] margin = {{{top}, {left}}},
             int64[2] axes = {{2, 3}}, float half = {{0.5}}, float black = {{0}}, float white = {{255}}
         > {{
             planes = Transpose <perm = [0, 3, 1, 2]> (images)
             floats = Cast <to = 1> (planes)
             lengths = Shape <start = 2> (floats)
-            divisor = {"ReduceMin" if preprocessing.keep_aspect else "Identity"} (lengths)
-            products = Mul (lengths, side)
-            new_lengths = Div (products, divisor)
+            {covering if preprocessing.keep_aspect else "new_lengths = Identity (side)"}
             new_height, new_width = Split <num_outputs = 2> (new_lengths)
             {_resize("floats", "narrowed", 3, "new_width", mode)}
             {_resize("narrowed", "resized", 2, "new_height", mode)}

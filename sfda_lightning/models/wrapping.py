@@ -1,18 +1,19 @@
 """Finding out, by running it, how a network trained elsewhere comes apart and whether a library can rebuild it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from statistics import fmean
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from sfda_lightning.models import adapters, configs, headless, layers, libraries
+from sfda_lightning.models import adapters, configs, headless, layers, layouts, libraries, names, tracing
 from sfda_lightning.models.architecture import CUSTOM, MERGED, Architecture
+from sfda_lightning.models.endings import ENDINGS, main_output
 from sfda_lightning.models.model_file import Description
 from sfda_lightning.models.preprocessing import Preprocessing
-
-TOLERANCE = 1e-4  # of the largest logit
 
 
 def take_apart(
@@ -22,118 +23,115 @@ def take_apart(
     with torch.random.fork_rng(devices=[]), torch.inference_mode(False), torch.autocast("cpu", enabled=False):
         network = adapters.merged(headless.private_copy(module))
         preprocessing = configs.preprocessing_of(network, processor, weights, settings)
-        probe = _probe(preprocessing)
-        logits, head_name = _trace(network, probe)
-        classes = configs.classes_of(network, classes, logits.shape[1])
+        preprocessing, inputs, found = _trace(network, preprocessing)
+        outputs, grey = found.outputs.shape[1], inputs.shape[1] == 1
+        classes = names.classes_of(network, weights, classes, outputs)
         size_is_from_config = processor is None and weights is None and settings["image_size"] is None
-        if size_is_from_config and configs.size_is_inherited(network, len(classes), preprocessing.image_size):
-            _refuse_guessed_size(network, preprocessing.image_size)
+        if size_is_from_config and configs.size_is_inherited(network, outputs, preprocessing.crop_shape):
+            _refuse_guessed_size(network, inputs, preprocessing)
         if had_adapters := adapters.has_adapters(module):
-            _refuse_changed_by_merging(module, probe, logits)
-        candidates = list(libraries.candidates(network, network.get_submodule(head_name), preprocessing.image_size))
-        encoder, head = headless.split(network, head_name)
-        plain = Architecture(CUSTOM, type(network).__name__, {MERGED: True} if had_adapters else {}, head=head_name)
-        custom = _verified(plain, encoder, head, probe, logits)
+            _refuse_changed_by_merging(module, inputs, found.outputs)
+        options = {MERGED: True} if had_adapters else {}
+        plain = Architecture(CUSTOM, type(network).__name__, options, grey=grey, outputs=1 if outputs == 1 else None)
+        probe = _probe(preprocessing)
+        custom, encoder, head = _verified(_readings(plain, network, inputs, found), network, probe, found.outputs)
+        candidates = libraries.candidates(network, found.layers[-1], preprocessing.image_size, grey)
         named = (replace(custom, library=library, name=name, options=options) for library, name, options in candidates)
         architecture = next((each for each in named if _rebuilds(each, encoder, head, probe, len(classes))), custom)
     return encoder, head, Description(architecture, classes, preprocessing, weights_tag=None)
 
 
 def _probe(preprocessing: Preprocessing) -> Tensor:
-    size = preprocessing.image_size
-    images = torch.rand(2, 3, size, size, generator=torch.Generator().manual_seed(0))
+    images = torch.rand(2, 3, *preprocessing.crop_shape, generator=torch.Generator().manual_seed(0))
     return (images - torch.tensor(preprocessing.mean).view(3, 1, 1)) / torch.tensor(preprocessing.std).view(3, 1, 1)
 
 
-@torch.no_grad()
-def _trace(network: nn.Module, probe: Tensor) -> tuple[Tensor, str]:
-    """The logits, and the name of the linear layer that made them."""
-    calls: list[tuple[str, Tensor]] = []
-    hooks = [
-        layer.register_forward_hook(lambda _layer, _inputs, output, name=name: calls.append((name, output.clone())))
-        for name, layer in network.named_modules()
-        if name and isinstance(layer, nn.Linear | layers.WeightNormLinear)
-    ]
+def _trace(network: nn.Module, preprocessing: Preprocessing) -> tuple[Preprocessing, Tensor, tracing.Trace]:
+    """A trace in RGB or else in grey, with the preprocessing and the input that it took."""
     try:
-        output = network(probe.clone())
-    except Exception as error:
-        raise ValueError(
-            f"{type(network).__name__} failed on a batch of RGB images of shape {tuple(probe.shape)}: {error} "
-            "If it takes another size, pass image_size=."
-        ) from error
-    for hook in hooks:
-        hook.remove()
-    logits = headless.main_output(output)
-    if logits.ndim != 2 or len(logits) != len(probe):
-        raise ValueError(f"Expected one row of logits for each of {len(probe)} images, but got {tuple(logits.shape)}.")
-    if not logits.isfinite().all():
-        raise ValueError(f"{type(network).__name__} gives logits that are not finite. Check its weights, mean and std.")
-    for name, result in reversed(calls):
-        if _close(result, logits):
-            return logits, name
+        return preprocessing, _probe(preprocessing), tracing.trace(network, _probe(preprocessing))
+    except ValueError:
+        # Three means for one channel are averaged, as timm's loader does.
+        grey = replace(preprocessing, mean=_averaged(preprocessing.mean), std=_averaged(preprocessing.std))
+        inputs = headless.grey(_probe(grey))
+        first = layers.convolutions(network)[:1]
+        with suppress(*[] if first and first[0].in_channels == 1 else [ValueError]):  # report the likelier failure
+            return grey, inputs, tracing.trace(network, inputs)
+        raise
+
+
+def _averaged(values: tuple[float, ...]) -> tuple[float, ...]:
+    return values if len(set(values)) == 1 else (fmean(values),) * 3
+
+
+def _readings(plain: Architecture, network: nn.Module, inputs: Tensor, found: tracing.Trace) -> Iterator[Architecture]:
+    """Ways to split the network, the simplest first."""
+    ending, scales = tracing.ending_and_scales(network, inputs, found)
+    is_one_layer = scales == [1] and not isinstance(network.get_submodule(found.layers[0]), nn.Conv2d)
+    if is_one_layer and ending == "logits" and plain.outputs is None:
+        yield replace(plain, head=found.layers[0])
+    if scales is not None:
+        yield replace(plain, head=found.layers, ending=ending, scales=scales)
+    yield replace(plain, head=found.layers, ending=ending)
+
+
+def _verified(
+    readings: Iterator[Architecture], network: nn.Module, probe: Tensor, outputs: Tensor
+) -> tuple[Architecture, nn.Module, nn.Module]:
+    """The first split whose encoder and head give the outputs, in the fastest layout in which they do."""
+    failure = None
+    for reading in readings:
+        encoder, head = reading.split(headless.private_copy(network))
+        for channels_last in (True, False) if layers.is_convolutional(encoder) else (False,):
+            layouts.arrange(encoder, channels_last)
+            head.requires_grad_(False)
+            try:
+                with torch.enable_grad():
+                    logits = head(encoder(probe.clone(memory_format=layouts.memory_format(channels_last))))
+            except Exception as error:  # such as `.view` on a channels-last tensor
+                failure = error
+                continue
+            ours = logits.detach().diff() if reading.outputs == 1 else logits.detach()
+            if tracing.close(ENDINGS[reading.ending or "logits"].apply(ours), outputs):
+                if not logits.requires_grad:
+                    raise ValueError(tracing.NO_GRADIENT.format(reading.name))
+                return replace(reading, channels_last=channels_last), encoder, head.requires_grad_()
     raise ValueError(
-        f"The output of {type(network).__name__} is not that of an nn.Linear. If it ends in a softmax, a sigmoid or a "
-        "scaling, wrap it without that. A convolution as the head, or the mean of two heads, cannot be wrapped."
-    )
+        f"{reading.name} gives other logits when split at its last layer, {reading.last_layers[-1]!r}. Its forward "
+        "must draw no random numbers in eval mode, and only call that layer."
+    ) from failure
 
 
 @torch.no_grad()
-def _refuse_guessed_size(network: nn.Module, size: int) -> None:
+def _refuse_guessed_size(network: nn.Module, inputs: Tensor, preprocessing: Preprocessing) -> None:
     """Raise if the network takes another size too. Its config does not tell: DINOv2's names a size and takes any."""
-    for other in (size // 2, size * 2):  # half may be too small, or no multiple of a patch
+    channels, height, width = inputs.shape[1:]
+    for other in [(height // 2, width // 2), (height * 2, width * 2)]:  # half may be too small, or not fit a patch
         trial = headless.private_copy(network)  # Swin keeps the windows that it shrinks for a small image
         try:
-            trial(torch.zeros(1, 3, other, other))
+            trial(torch.zeros(1, channels, *other))
         except Exception:
             continue
         raise ValueError(
             f"{type(network).__name__} has a new head, and nothing records the image size that it was fine-tuned at. "
-            f"Pass that as image_size=. Its pretraining used image_size={size}."
+            f"Pass that as image_size=. Its pretraining used image_size={preprocessing.image_size}."
         )
 
 
 @torch.no_grad()
-def _refuse_changed_by_merging(module: nn.Module, probe: Tensor, logits: Tensor) -> None:
-    if not _close(logits, headless.main_output(headless.private_copy(module)(probe.clone()))):
+def _refuse_changed_by_merging(module: nn.Module, inputs: Tensor, outputs: Tensor) -> None:
+    if not tracing.close(outputs, main_output(headless.private_copy(module)(inputs.clone())).reshape(len(inputs), -1)):
         raise ValueError(
             f"Merging this network's peft adapters changes its logits, as when one is off. {adapters.ADVICE}"
         )
 
 
-def _verified(plain: Architecture, encoder: nn.Module, head: nn.Module, probe: Tensor, logits: Tensor) -> Architecture:
-    """The fastest layout in which encoder and head give the logits."""
-    failure = None
-    for channels_last in (True, False) if layers.is_convolutional(encoder) else (False,):
-        architecture = replace(plain, channels_last=channels_last)
-        architecture.arrange(encoder)
-        try:
-            with torch.enable_grad():
-                ours = head(encoder(probe.clone(memory_format=architecture.memory_format)))
-                ours.sum().backward()
-        except Exception as error:  # such as `.view` on a channels-last tensor
-            failure = error
-            continue
-        if _close(ours.detach(), logits):
-            if all(weight.grad is None for weight in encoder.parameters()):
-                raise ValueError(
-                    f"No layer of {plain.name} before its last gets a gradient, so nothing could adapt. "
-                    "Remove any torch.no_grad() or detach() from its forward."
-                )
-            encoder.zero_grad()
-            head.zero_grad()
-            return architecture
-    raise ValueError(
-        f"{plain.name} gives other logits when split at its last linear layer, {plain.head!r}. Its forward must call "
-        "that layer once, return the result as it is, and draw no random numbers in eval mode."
-    ) from failure
-
-
 @torch.no_grad()
 def _rebuilds(architecture: Architecture, encoder: nn.Module, head: nn.Module, probe: Tensor, classes: int) -> bool:
-    probe = probe.contiguous(memory_format=architecture.memory_format)
+    probe = probe.contiguous(memory_format=layouts.memory_format(architecture.channels_last))
     try:
         new_encoder, _, new_head = architecture.build(classes)
-        architecture.arrange(new_encoder.eval())
+        layouts.arrange(new_encoder.eval(), architecture.channels_last)
         new_encoder.load_state_dict(encoder.state_dict())
         new_head.load_state_dict(head.state_dict())
         features = new_encoder(probe)
@@ -144,7 +142,3 @@ def _rebuilds(architecture: Architecture, encoder: nn.Module, head: nn.Module, p
         and torch.equal(features, encoder(probe))
         and torch.equal(new_head(features), head(features))
     )
-
-
-def _close(ours: Tensor, logits: Tensor) -> bool:
-    return ours.shape == logits.shape and bool((ours - logits).abs().max() <= TOLERANCE * logits.abs().max())

@@ -81,11 +81,46 @@ def test_a_truncated_file(path, length):
         Classifier.load(path)
 
 
-@pytest.mark.parametrize("save", [torch.save, save_file])
-def test_a_foreign_file(path, save):
-    save({"weight": torch.zeros(2)}, path)
-    with pytest.raises(ValueError, match=r"Classifier\.wrap"):
+STATE = {"weight": torch.zeros(2)}
+
+
+def hugging_face_folder(path):
+    path.with_name("config.json").write_text("{}")
+    save_file(STATE, path)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.parametrize(
+    ("write", "message"),
+    [
+        (lambda path: torch.save(STATE, path), r"a state dict.*load_state_dict.*Classifier\.wrap"),
+        (lambda path: torch.save(STATE, path, _use_new_zipfile_serialization=False), "a state dict"),
+        (lambda path: save_file(STATE, path), "a state dict"),
+        (lambda path: torch.save({"epoch": 3, "net": STATE}, path), "training checkpoint, with weights under 'net'"),
+        (lambda path: torch.save({"pytorch-lightning_version": "2"}, path), "your module's load_from_checkpoint"),
+        (
+            lambda path: torch.save({"sfda_lightning": {"method": "AaD"}}, path),
+            r"AaD.load_from_checkpoint\(path\)\.model",
+        ),
+        (lambda path: torch.save(torch.nn.Linear(2, 2), path), "whole network.*If you trust it"),
+        (lambda path: torch.jit.script(torch.nn.Linear(2, 2)).save(path), "TorchScript"),
+        (hugging_face_folder, "from_pretrained"),
+    ],
+)
+def test_a_foreign_file_is_told_what_it_is(path, write, message):
+    write(path)
+    with pytest.raises(ValueError, match=message):
         Classifier.load(path)
+
+
+@pytest.mark.parametrize(
+    ("file", "message"),
+    [("source_F.pt", "from_shot"), ("config.json", "from_pretrained"), ("a.safetensors", "as a.safe")],
+)
+def test_so_is_a_folder(tmp_path, file, message):
+    (tmp_path / file).touch()
+    with pytest.raises(FileNotFoundError, match=message):
+        Classifier.load(tmp_path)
 
 
 def test_a_missing_weight(path):
@@ -114,6 +149,8 @@ def with_architecture(**fields):
     ("fields", "message"),
     [
         ({"name": "hf-hub:timm/test_resnet.r160_in1k"}, "no model named"),
+        ({"ending": "tanh"}, "unknown ending"),
+        ({"outputs": 3, "kept": [[0], [3]]}, "do not fit the logits"),
         ({"name": "local-dir:models"}, "no model named"),
         ({"options": {"checkpoint_path": "weights.pt"}}, "Unsupported timm"),
         ({"options": {"pretrained": True}}, "Unsupported timm"),

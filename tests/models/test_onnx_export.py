@@ -7,9 +7,10 @@ import pytest
 import torch
 from PIL import Image
 from torch import nn
-from torchvision.transforms import v2
 
+from sfda_lightning.data.decoding import resized
 from sfda_lightning.models import Classifier
+from sfda_lightning.views import Views
 
 CLASSES = ["cat", "dog", "猫"]
 
@@ -27,23 +28,25 @@ def test_equal_logits_at_any_batch_size(tmp_path):
         torch.testing.assert_close(torch.from_numpy(logits), model.eval()(images))
 
 
-@pytest.mark.parametrize(("keep_aspect", "interpolation"), [(False, "bilinear"), (True, "bicubic")])
-def test_photos_are_resized_and_cropped_as_by_pillow(tmp_path, keep_aspect, interpolation):
+@pytest.mark.parametrize(
+    ("keep_aspect", "interpolation", "size", "resize"),
+    [(False, "bilinear", (16, 4), (19, 5)), (True, "bicubic", 8, 11), (True, "bilinear", (4, 16), (7, 17))],
+)
+def test_photos_are_resized_and_cropped_as_for_predict(tmp_path, keep_aspect, interpolation, size, resize):
     # Each logit is one pixel, in 8-bit levels, so a crop that is off by one shows.
     network = nn.Sequential(nn.Flatten(), nn.BatchNorm1d(192), nn.Linear(192, 192, bias=False))
     nn.init.eye_(network[2].weight)
-    settings = {"image_size": 8, "resize": 11, "mean": (0, 0, 0), "std": (1 / 255,) * 3}
+    settings = {"image_size": size, "resize": resize, "mean": (0, 0, 0), "std": (1 / 255,) * 3}
     model = Classifier.wrap(
         network, list(map(str, range(192))), **settings, keep_aspect=keep_aspect, interpolation=interpolation
     )
     model.export_onnx(tmp_path / "model.onnx", photos=True)
     onnx.checker.check_model(tmp_path / "model.onnx", full_check=True)
     runtime = onnxruntime.InferenceSession(tmp_path / "model.onnx")
-    resize = v2.Resize(11 if keep_aspect else (11, 11), v2.InterpolationMode(interpolation))
-    prepare = v2.Compose([resize, v2.CenterCrop(11), v2.CenterCrop(8), v2.PILToTensor()])
     for count, height, width in [(1, 30, 47), (3, 64, 21), (2, 11, 11), (1, 5, 9), (1, 11, 40), (1, 7, 40)]:
         photos = np.random.default_rng(0).integers(0, 256, (count, height, width, 3), np.uint8)
-        expected = model(torch.stack([prepare(Image.fromarray(photo)) for photo in photos]) / 255)
+        pixels = torch.stack([resized(Image.fromarray(photo), model.preprocessing) for photo in photos])
+        expected = model(Views().test(pixels, size))
         (logits,) = runtime.run(["logits"], {"images": photos})
         # Each of the two passes may round the other way.
         torch.testing.assert_close(torch.from_numpy(logits), expected, rtol=0, atol=2.01)

@@ -1,12 +1,13 @@
 from collections import OrderedDict
 
 import pytest
+import timm
 import torch
 import torchvision
 from torch import nn
 from torchvision.transforms.functional import normalize
 
-from sfda_lightning.models import Classifier
+from sfda_lightning.models import Classifier, shot_files
 
 CLASSES = ["cat", "dog", "owl"]
 pytestmark = pytest.mark.filterwarnings("ignore:.*weight_norm")
@@ -90,3 +91,57 @@ def test_imagenets_head_and_data_parallels_prefix_change_nothing(checkpoint, tmp
 def test_what_the_files_cannot_record_is_not_exported(tmp_path, options):
     with pytest.raises(ValueError, match="ImageNet's mean and std and with average pooling"):
         Classifier.from_timm("resnet18.tv_in1k", CLASSES, 32, pretrained=False, **options).export_shot(tmp_path)
+
+
+@pytest.mark.parametrize(("name", "norm"), [("resnet18", False), ("resnext50_32x4d", True)])
+def test_a_linear_head_another_backbone_and_a_batch_norm_that_is_off(name, norm, tmp_path):
+    backbone, images = torchvision.models.get_model(name), torch.rand(1, 3, 32, 32)
+    width, backbone.fc = backbone.fc.in_features, nn.Identity()
+    neck = nn.Sequential(OrderedDict(bottleneck=nn.Linear(width, 16), bn=nn.BatchNorm1d(16)))
+    if norm:
+        neck(torch.rand(4, width))
+    parts = {
+        "source_F.pt": backbone,
+        "source_B.pt": neck,
+        "source_C.pt": nn.Sequential(OrderedDict(fc=nn.Linear(16, 3))),
+    }
+    for file, part in parts.items():
+        torch.save(part.eval().state_dict(), tmp_path / file)
+    model = Classifier.from_shot(tmp_path, CLASSES, 32)
+    assert hasattr(model.bottleneck, "norm") == norm
+    expected = nn.Sequential(*parts.values())((images - model.mean) / model.std)
+    torch.testing.assert_close(model(images), expected, rtol=1e-4, atol=1e-5)
+    model.export_shot(tmp_path / "out")
+    for file, part in parts.items():
+        torch.testing.assert_close(torch.load(tmp_path / "out" / file), part.state_dict())
+
+
+@pytest.mark.parametrize("name", ["vgg11_bn", "vgg16"])
+def test_a_vggs_linear_layers_become_timms_convolutions(checkpoint, name, tmp_path):
+    with torch.device("meta"):  # a real one takes half a gigabyte, so only the keys are a VGG's
+        keys = torchvision.models.get_model(name).features.state_dict(prefix="features.")
+        expected = timm.create_model(name, num_classes=0).state_dict(prefix="encoder.").keys()
+    first, second, maps = nn.Linear(2 * 49, 4), nn.Linear(4, 4), torch.rand(1, 2, 7, 7)
+    state = {key: torch.ones([1] * value.ndim) for key, value in keys.items()}
+    state |= first.state_dict(prefix="classifier.classifier0.") | second.state_dict(prefix="classifier.classifier3.")
+    architecture, _, weights = shot_files.read(changed(checkpoint, tmp_path, "source_F.pt", lambda _: state))
+    assert architecture.name == f"{name}.tv_in1k"
+    assert {key for key in weights if key.startswith("encoder.")} == expected
+    convolved = nn.functional.conv2d(maps, weights["encoder.pre_logits.fc1.weight"], first.bias)
+    torch.testing.assert_close(convolved.flatten(1), first(maps.flatten(1)))
+    shot_files.write(tmp_path / "out", architecture, weights)
+    torch.testing.assert_close(torch.load(tmp_path / "out" / "source_F.pt"), state)
+
+
+def test_the_keys_of_torchs_newer_weight_norm(checkpoint, tmp_path):
+    head = nn.utils.parametrizations.weight_norm(nn.Linear(16, 3))
+    changed(checkpoint, tmp_path, "source_C.pt", lambda _: head.state_dict(prefix="fc."))
+    torch.testing.assert_close(Classifier.from_shot(tmp_path, CLASSES).head.weight, head.weight)
+
+
+def test_kept_classes_go_out_unless_merged(checkpoint, tmp_path):
+    model, images = Classifier.from_shot(checkpoint[0], CLASSES, 32), torch.rand(2, 3, 32, 32)
+    with pytest.raises(ValueError, match="merged"):
+        model.keep({"pet": ["cat", "dog"], "owl": "owl"}).export_shot(tmp_path)
+    model.keep(["owl", "cat"]).export_shot(tmp_path)
+    torch.testing.assert_close(Classifier.from_shot(tmp_path, ["owl", "cat"], 32)(images), model(images)[:, [2, 0]])

@@ -91,6 +91,7 @@ def test_in_through_a_file_and_back_out(kind, tmp_path):
     before = logits_of(network)
     model = Classifier.wrap(network, CLASSES, **SETTINGS)
     assert model.architecture.library == library
+    assert '"format_version": 1' in model.describe()
     torch.testing.assert_close(model(IMAGES), before)
     torch.testing.assert_close(model.features(IMAGES) @ model.head.weight.T + model.head.bias, before)
 
@@ -164,9 +165,11 @@ class Noise(nn.Module):
 @pytest.mark.parametrize(
     ("network", "message"),
     [
-        (small(nn.Linear(8, 3), nn.Softmax(1)), "softmax"),
-        (small(nn.Linear(8, 3), nn.LogSoftmax(1)), "softmax"),
-        (nn.Sequential(nn.Conv2d(3, 3, 32), nn.Flatten()), "convolution"),
+        (small(nn.Linear(8, 6), nn.AvgPool1d(2)), "no nn.Linear or nn.Conv2d with as many"),
+        (nn.Conv2d(3, 3, 16, 16), "one row of logits"),
+        (small(nn.Linear(8, 1)), "two names"),
+        (small(nn.Linear(8, 3), Detach()), "nothing could adapt"),
+        (nn.Sequential(nn.Conv2d(1, 2, 16, 16), nn.Flatten(), nn.Linear(18, 3)), r"shape \(2, 1, 32, 32\)"),
         (small(nn.Linear(8, 4)), "4 logits"),
         (small(nn.Linear(18, 3)), "image_size="),
         (small(Noise(), nn.Linear(8, 3)), "random numbers"),

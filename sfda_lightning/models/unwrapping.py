@@ -1,0 +1,82 @@
+"""Putting a wrapped network together again, with the classes that its Classifier has now."""
+
+import copy
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from sfda_lightning.models import adapters, heads
+from sfda_lightning.models.architecture import Architecture
+from sfda_lightning.models.endings import ENDINGS, main_output, with_main_output
+from sfda_lightning.models.headless import Headless
+
+
+class Regroup:
+    """A forward hook that does to a network's output what its last layers cannot: merging classes, above all."""
+
+    def __init__(self, ending: str, groups: heads.Groups, offsets: Tensor) -> None:
+        self.ending, self.merge, self.offsets = ending, heads.Merge(groups), offsets
+
+    def __call__(self, _network: nn.Module, inputs: Any, output: Any) -> Any:
+        old, ending = main_output(output), ENDINGS[self.ending]
+        logits = ending.undo(old.reshape(len(inputs[0]) if inputs else len(old), -1).float())
+        new = self.merge.to(logits.device)(heads.two_sided(logits.T).T) + self.offsets.to(logits.device)
+        new = ending.apply(new.diff()).view_as(old) if logits.shape[1] == 1 else ending.apply(new)
+        return with_main_output(output, new.to(old.dtype))
+
+
+def last_layers(head: nn.Module) -> list[Any]:
+    """The layers in a head that came from the network."""
+    head = heads.whole(head)
+    return list(head.layers) if isinstance(head, heads.Joined | heads.PassedOn) else [head]
+
+
+def unwrap(encoder: Headless, head: nn.Module, layout: Architecture, classes: list[str], offsets: Tensor) -> nn.Module:
+    layers, offsets = last_layers(head), offsets.cpu()
+    outputs = heads.widths(layers[0])[0]
+    groups, ending = layout.kept or [[index] for index in range(len(classes))], layout.ending or "logits"
+    if not layout.is_linear or outputs == 1:
+        network = encoder.joined(layers)
+        if layout.kept or offsets.any():
+            network.register_forward_hook(Regroup(ending, groups, offsets))
+        return adapters.merged(network)
+    owners = [owner for owner, group in enumerate(groups) for _ in group]
+    rows = [row for group in groups for row in group] if layout.kept else None
+    scales = layout.scales or [1.0]
+    layers = [
+        cut(layer, rows, offsets[owners] / scale / len(layers)) for layer, scale in zip(layers, scales, strict=True)
+    ]
+    network = adapters.merged(encoder.joined(layers))
+    if layout.kept:
+        relabel(network, outputs, [classes[owner] for owner in owners])
+    if len(owners) > len(classes):
+        regrouped = [[row for row, its in enumerate(owners) if its == owner] for owner in range(len(classes))]
+        network.register_forward_hook(Regroup(ending, regrouped, torch.zeros(len(classes))))
+    return network
+
+
+@torch.no_grad()
+def cut(layer: Any, rows: Sequence[int] | None, offsets: Tensor) -> nn.Module:
+    """A copy of a last layer with only these rows, if any are given, and with `offsets` added to its bias."""
+    layer, outputs = copy.deepcopy(layer), heads.widths(layer)[0]
+    if rows is not None:
+        for tensor in [*layer.parameters(), *layer.buffers()]:
+            if tensor.shape[:1] == (outputs,):
+                tensor.data, tensor.grad = tensor[list(rows)], None
+        setattr(layer, "out_channels" if isinstance(layer, nn.Conv2d) else "out_features", len(rows))
+    if offsets.any():
+        layer.bias = nn.Parameter(layer.bias + offsets.to(layer.bias))
+    return layer
+
+
+def relabel(network: Any, outputs: int, labels: list[str]) -> None:
+    """Update what timm, torchvision and transformers record of last layers that had `outputs` rows."""
+    for layer in network.modules():
+        for name in ("num_classes", "num_labels"):
+            if vars(layer).get(name) == outputs:
+                setattr(layer, name, len(labels))
+    if hasattr(getattr(network, "config", None), "id2label"):
+        network.config.id2label = dict(enumerate(labels))
+        network.config.label2id = {label: index for index, label in enumerate(labels)}
