@@ -1,21 +1,24 @@
 """The labels that a user gives for some images, as a mapping or in a file."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, cast
+from typing import Any, Literal, NamedTuple, cast, get_args
 
 from sfda_lightning.data.base import DomainDataModule
 from sfda_lightning.data.batch import UNKNOWN
 from sfda_lightning.data.grids import cell_text
+from sfda_lightning.data.layout import Tree
 from sfda_lightning.data.list_file import folder_of, locate, one_to_one
 from sfda_lightning.data.names import Spellings
 from sfda_lightning.data.table import NO_LABEL, NUMBER, Columns, Row, read_rows
 
 Use = Literal["teach", "check"]
-USES = ("teach", "check")
+USES = Spellings(get_args(Use))
 SHOWN = 10  # bad rows that an error describes
+_TWICE = "{!r} is {!r} here, but was given before as {!r}."
 
 
 class Label(NamedTuple):
@@ -29,38 +32,56 @@ Labels = Mapping[Any, Any] | str | os.PathLike[str]
 
 
 def read_labels(
-    labels: Labels, data: DomainDataModule, classes: Sequence[str], open_set: bool = False
+    labels: Labels,
+    images: DomainDataModule | Sequence[str],
+    classes: Sequence[str],
+    open_set: bool = False,
+    *,
+    use: Use = "teach",
+    root: str | Path | None = None,
 ) -> dict[str, Label]:
-    """The given labels, by each image's path in `data`. One `ValueError` describes the rows that fit nothing.
+    """The given labels, by each image's path. One `ValueError` describes the rows that fit nothing.
 
     Args:
         labels: `{path: class or Label}`, or a filled `to_label.csv`, or any list or table of images.
-        data: The images. None is decoded.
+        images: A DataModule, which decodes nothing for this, or its images' paths.
         classes: The model's classes.
         open_set: Whether "(unknown)" is a class too.
+        use: The use of a label that states none.
+        root: The folder that the paths start from, if they come without a DataModule.
     """
     file = Path(labels).expanduser() if isinstance(labels, str | os.PathLike) else None
     names = Spellings([*classes, UNKNOWN] if open_set else classes)
     rows = _file_rows(file) if file else _mapping_rows(labels)
     rows = [row for row in rows if row.label not in NO_LABEL or names.find(row.label)]
-    paths, uses = Spellings([*data.paths, *data.training_paths]), Spellings(USES)
-    images = _find_images(rows, paths, getattr(data, "root", None), file)
-    meanings = _find_classes(rows, images, names, data.numbered_classes or classes, file)
+    numbered = classes
+    if isinstance(images, DomainDataModule):
+        root, numbered = getattr(images, "root", None), images.numbered_classes or classes
+        images = [*images.paths, *images.training_paths]
+    paths = Spellings(images)
+    found = _find_images(rows, paths, Path(root) if root else None, file)
+    meanings = _find_classes(rows, found, names, numbered, file)
 
     given: dict[str, Label] = {}
-    problems = []
-    for row, image in zip(rows, images, strict=True):
-        name, use = meanings[row.label], uses.find(row.use or "teach")
-        where = f"row {row.number}" if file else f"labels[{row.path!r}]"
-        if image is None or name is None or use is None:
-            cells = (image, paths, "image", row.path), (name, names, "class", row.label), (use, uses, "use", row.use)
-            problems += [(where, known, kind, text or "") for found, known, kind, text in cells if found is None]
-        elif (earlier := given.get(image)) and earlier.name != name:
-            problems.append((where, None, "", f"{image!r} is {name!r} here, but was given before as {earlier.name!r}."))
-        elif not earlier or earlier.use == "check":
-            given[image] = Label(name, cast(Use, use))
+    problems: list[tuple[Row, Callable[[], str]]] = []  # finding the nearest name is slow, so it is left until needed
+    for row, image in zip(rows, found, strict=True):
+        name, its_use = meanings[row.label], USES.find(row.use or use)
+        if image is None:
+            problems.append((row, partial(paths.why_not, row.path, "image")))
+        if name is None:
+            problems.append((row, partial(names.why_not, row.label, "class")))
+        if its_use is None:
+            problems.append((row, partial(USES.why_not, row.use or use, "use")))
+        if image and name and its_use:
+            earlier = given.setdefault(image, Label(name, cast(Use, its_use)))
+            if earlier.name != name:
+                problems.append((row, partial(_TWICE.format, image, name, earlier.name)))
+            elif its_use == "teach":
+                given[image] = Label(name, "teach")
     if problems:
-        lines = [f"{at}: {known.why_not(text, kind) if known else text}" for at, known, kind, text in problems[:SHOWN]]
+        lines = [
+            (f"row {row.number}: " if file else f"labels[{row.path!r}]: ") + why() for row, why in problems[:SHOWN]
+        ]
         more = [f"and {len(problems) - SHOWN:,} more."] if len(problems) > SHOWN else []
         raise ValueError("\n  ".join([f"{file or 'labels='} has {len(problems):,} mistake(s):", *lines, *more]))
     return given
@@ -77,7 +98,7 @@ def _mapping_rows(labels: Any) -> list[Row]:
         raise TypeError(f"labels= takes a file or a mapping from path to class, not a {type(labels).__name__}.")
     rows = []
     for number, (path, label) in enumerate(labels.items()):
-        name, use = label if isinstance(label, Label) else (label, "teach")
+        name, use = label if isinstance(label, Label) else (label, "")
         rows.append(Row(number, _text(path), _text(name), use))
     return rows
 
@@ -90,12 +111,12 @@ def _find_images(rows: list[Row], paths: Spellings, root: Path | None, file: Pat
     """Each row's path as the DataModule spells it."""
     written = [row.path.replace("\\", "/") for row in rows]
     images = [paths.find(row.path) or paths.find(path) for row, path in zip(rows, written, strict=True)]
-    if root is None or all(images):
-        return images
-    images = [image or _below(Path(root), path, paths) for image, path in zip(images, written, strict=True)]
+    if root and not all(images):
+        images = [image or _below(root, path, paths) for image, path in zip(images, written, strict=True)]
     if file is None or all(images):
         return images
-    listed = locate(written, Path(root), file)  # an id with no suffix, or a path from another machine
+    tree = Tree(root) if root and root.is_dir() else Tree.of(paths.names)
+    listed = locate(written, tree, file)  # an id with no suffix, or a path from another machine
     return [image or (paths.find(path) if path else None) for image, path in zip(images, listed, strict=True)]
 
 

@@ -1,7 +1,7 @@
 """Finding a path in a tree that was unpacked, copied or renamed in one of the usual ways."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from sfda_lightning.data.files import is_image
@@ -21,10 +21,20 @@ def canonical(name: str) -> str:
 class Tree:
     """Looks up paths below `root`, and reads each folder on the way once."""
 
-    def __init__(self, root: Path) -> None:
+    def __init__(self, root: Path | None) -> None:
         self.root = root
+        self._known: dict[str, set[str]] = {}
         self._children: dict[str, tuple[set[str], dict[str, str | None]]] = {}
         self._folders: dict[tuple[str, ...], str | None] = {(): ""}
+
+    @classmethod
+    def of(cls, paths: Iterable[str]) -> "Tree":
+        """A tree that holds these paths, and is on no disk."""
+        tree = cls(None)
+        for parts in (path.split("/") for path in paths):
+            for depth, name in enumerate(parts):
+                tree._known.setdefault("".join(f"{part}/" for part in parts[:depth]), set()).add(name)
+        return tree
 
     def find(self, parts: Sequence[str]) -> str | None:
         """The path from the root, as it is spelled on disk, or None."""
@@ -53,8 +63,9 @@ class Tree:
 
     def _listing(self, folder: str) -> tuple[set[str], dict[str, str | None]]:
         if folder not in self._children:
-            path = self.root / folder
-            names = {*os.listdir(path), ".."} if path.is_dir() else set()  # noqa: PTH208 (names alone are quicker)
+            names = self._known.get(folder, set())
+            if self.root and (path := self.root / folder).is_dir():
+                names = {*os.listdir(path), ".."}  # noqa: PTH208 (names alone are quicker)
             alike: dict[str, str | None] = {}
             for name in names:
                 for key in map(canonical, [name, name.rpartition(".")[0] + ANY_SUFFIX] if is_image(name) else [name]):

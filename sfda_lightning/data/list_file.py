@@ -46,7 +46,7 @@ def read_list(list_file: Path, root: Path, columns: Columns | None = None) -> li
         raise ValueError(f"{list_file} lists no images. Write one path on each line.")
     if pathless := [row.number for row in rows if not row.path]:
         raise ValueError(f"{list_file} has no path in row(s) {examples(pathless)}. Fill in or delete them.")
-    found = locate([row.path.replace("\\", "/") for row in rows], root, list_file)
+    found = locate([row.path.replace("\\", "/") for row in rows], Tree(root), list_file)
     if missing := [row.path for row, path in zip(rows, found, strict=True) if path is None]:
         ids = "" if all(map(is_image, missing)) else " A name with no suffix must fit exactly one image."
         raise FileNotFoundError(f"{missing_error(missing, len(rows), root)}{ids}")
@@ -60,9 +60,9 @@ def _label(written: str, path: str) -> str | None:
     return None if written in NO_LABEL and not is_class else written
 
 
-def locate(paths: list[str], root: Path, list_file: Path) -> list[str | None]:
-    """Each path as it is below `root`. Paths that start alike all lose the same number of leading folders."""
-    tree = Tree(root)
+def locate(paths: list[str], tree: Tree, list_file: Path) -> list[str | None]:
+    """Each path as it is in `tree`. Paths that start alike all lose the same number of leading folders."""
+    root = tree.root or Path("/")
     beside, inside = list_file.parent.resolve(), root.resolve()
     bases = [(), beside.relative_to(inside).parts] if beside.is_relative_to(inside) else [()]
     parts = [tuple(part for part in path.split("/") if part not in ("", ".")) for path in paths]
@@ -81,12 +81,13 @@ def locate(paths: list[str], root: Path, list_file: Path) -> list[str | None]:
         }
         base, drop = max(hits, key=hits.__getitem__)
         for home in (inside.parts[1:], root.absolute().parts[1:]):  # a path into the root means what it says
-            if all(_ABSOLUTE.match(paths[row]) and parts[row][: len(home)] == home for row in rows):
+            if tree.root and all(_ABSOLUTE.match(paths[row]) and parts[row][: len(home)] == home for row in rows):
                 base, drop = (), len(home)
         moves: dict[tuple[str, ...], dict[str, Path]] = {}
         for row in rows:
             found[row] = file = tree.find_image(base + parts[row][drop:]) if len(parts[row]) > drop else None
             if file and drop:
                 moves.setdefault(parts[row][:drop], {})["/".join(parts[row][drop:])] = root / file
-        refuse_namesakes(moves, inside.joinpath(*base), list_file)
+        if tree.root:
+            refuse_namesakes(moves, inside.joinpath(*base), list_file)
     return found

@@ -141,3 +141,14 @@ def test_the_nearest_of_very_many():
     paths = Spellings(f"site {number % 7}/IMG_{number:06}.jpg" for number in range(20_000))
     for slip in ("sute 3/IMG_012344.jpg", "site 3/IMG_012344.jpeg", "IMG_012344.jpg"):
         assert paths.why_not(slip, "image").endswith("'site 3/IMG_012344.jpg'.")
+
+
+def test_paths_alone_do_for_a_datamodule(tmp_path):
+    (tmp_path / "list.csv").write_text("id,label\n/data/photos/cat/1,cat\n/data/photos/big dog/é 2,big dog", "utf-8")
+    labels = read_labels(tmp_path / "list.csv", PATHS, CLASSES, use="check")
+    assert labels == {PATHS[0]: ("cat", "check"), PATHS[1]: ("big dog", "check")}
+    given = {tmp_path / PATHS[0]: "cat", PATHS[1]: Label("cat", "teach")}
+    assert [it.use for it in read_labels(given, PATHS, CLASSES, use="check", root=tmp_path).values()] == [
+        "check",
+        "teach",
+    ]
