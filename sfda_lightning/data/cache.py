@@ -1,9 +1,11 @@
 """Decoded images, shared by the workers and ranks of one machine."""
 
+import math
 import os
 import shutil
 import socket
 import tempfile
+import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -13,15 +15,17 @@ from typing import Any
 import numpy as np
 import torch
 from lightning import Trainer
+from PIL import Image
 from torch import Tensor
 from tqdm.auto import tqdm
 
 from sfda_lightning.data.batch import Batch
-from sfda_lightning.data.decoding import UnreadableImageError
+from sfda_lightning.data.decoding import Resizing, UnreadableImageError, Whole
 from sfda_lightning.distributed import gather_objects
 from sfda_lightning.models.preprocessing import Preprocessing
 
-Decoder = Callable[[Any, Preprocessing], Tensor]
+Decoder = Callable[[Any, Resizing], Tensor]
+_SEEKING = threading.Lock()
 
 
 class ImageCache:
@@ -36,18 +40,17 @@ class ImageCache:
     ) -> None:
         self.sources, self.read, self.preprocessing = sources, read, preprocessing
         self.budget, self.threads = budget, threads
-        self.row_bytes = 3 * preprocessing.resize**2
+        self.row_bytes = 3 * math.prod(preprocessing.resize_shape)
         self.checked = np.zeros(len(sources), bool)
         self.stored = np.zeros(len(sources), bool)
         self._descriptor = -1
         self._capacity = 0
 
     def __getitem__(self, rows: Sequence[int]) -> Tensor:
-        side = self.preprocessing.resize
-        images = np.empty((len(rows), side, side, 3), np.uint8)
+        images = np.empty((len(rows), *self.preprocessing.resize_shape, 3), np.uint8)
         for image, row in zip(images, rows, strict=True):
             if self.stored[row]:
-                os.preadv(self._descriptor, [image.data], row * self.row_bytes)
+                _read_at(self._descriptor, image, row * self.row_bytes)
             else:
                 image[:] = self._decode(row)
         return torch.from_numpy(images).permute(0, 3, 1, 2)
@@ -59,7 +62,7 @@ class ImageCache:
             return
         machine = (socket.gethostname(), trainer.node_rank)
         neighbours = [rank for rank, other in enumerate(gather_objects(machine, trainer)) if other == machine]
-        if self._descriptor < 0 and self.budget and os.name == "posix":
+        if self._descriptor < 0 and self.budget:
             self._open(trainer, owner=neighbours[0])
 
         share = rows[neighbours.index(trainer.global_rank) :: len(neighbours)]
@@ -83,7 +86,7 @@ class ImageCache:
         with tempfile.NamedTemporaryFile(prefix="sfda-lightning-") as file:
             room = min(self.budget, shutil.disk_usage(file.name).free / 2)
             name, self._capacity = gather_objects((file.name, int(room // self.row_bytes)), trainer)[owner]
-            self._descriptor = os.open(name, os.O_RDWR)
+            self._descriptor = os.open(name, os.O_RDWR | getattr(os, "O_TEMPORARY", 0) | getattr(os, "O_BINARY", 0))
             trainer.strategy.barrier()
 
     def _decode(self, row: int) -> np.ndarray:
@@ -96,13 +99,13 @@ class ImageCache:
             return str(error)
         if row < self._capacity:
             with suppress(OSError):  # something else has filled the disk
-                self.stored[row] = os.pwrite(self._descriptor, pixels.tobytes(), row * self.row_bytes) == self.row_bytes
+                self.stored[row] = _write_at(self._descriptor, pixels, row * self.row_bytes) == self.row_bytes
         return None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A process that is being started inherits the open file. Any other copy starts empty."""
+        """A process that is being started inherits the open file, where it can. Any other copy starts empty."""
         arguments = (self.sources, self.read, self.preprocessing, self.budget, self.threads)
-        if self._descriptor < 0 or context.get_spawning_popen() is None:
+        if self._descriptor < 0 or not _can_share() or context.get_spawning_popen() is None:
             return ImageCache, arguments
         return ImageCache, arguments, (reduction.DupFd(self._descriptor), self.stored)
 
@@ -124,9 +127,47 @@ class LabelledImages:
     def labels(self) -> Tensor:
         return torch.tensor(self._labels)
 
+    @property
+    def suit_workers(self) -> bool:
+        """False if loader workers would only decode again what this process can read from the cache."""
+        return _can_share() or not self._cache.stored[self._rows].all()
+
+    def picture(self, at: int, side: int) -> Image.Image:
+        """All of an image for people to look at, at most `side` long. If its file has changed, the model's pixels."""
+        row = int(self._rows[at])
+        try:
+            pixels = self._cache.read(self._cache.sources[row], Whole((side, side)))
+        except UnreadableImageError:
+            pixels = self._cache[[row]][0]
+        picture = Image.fromarray(pixels.permute(1, 2, 0).numpy())
+        picture.thumbnail((side, side))
+        return picture
+
     def __len__(self) -> int:
         return len(self._rows)
 
     def __getitem__(self, indices: list[int], /) -> Batch:
         at = np.array(indices, np.int64)
         return Batch(self._cache[self._rows[at].tolist()], torch.from_numpy(at), torch.from_numpy(self._labels[at]))
+
+
+def _can_share() -> bool:
+    """Processes that share an open file share its position, so they must read without one. Windows cannot."""
+    return hasattr(os, "preadv")
+
+
+def _read_at(descriptor: int, pixels: np.ndarray, offset: int) -> None:
+    if _can_share():
+        os.preadv(descriptor, [pixels.data], offset)
+        return
+    with _SEEKING:
+        os.lseek(descriptor, offset, os.SEEK_SET)
+        pixels.data.cast("B")[:] = os.read(descriptor, pixels.nbytes)
+
+
+def _write_at(descriptor: int, pixels: np.ndarray, offset: int) -> int:
+    if hasattr(os, "pwrite"):
+        return os.pwrite(descriptor, pixels.tobytes(), offset)
+    with _SEEKING:
+        os.lseek(descriptor, offset, os.SEEK_SET)
+        return os.write(descriptor, pixels.tobytes())

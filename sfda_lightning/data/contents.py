@@ -9,8 +9,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from sfda_lightning.data.cache import Decoder
-from sfda_lightning.data.decoding import UnreadableImageError
-from sfda_lightning.models.preprocessing import Preprocessing
+from sfda_lightning.data.decoding import Resizing, UnreadableImageError
 
 THREADS = min(os.cpu_count() or 1, 8)
 FILES_PER_TASK = 64  # a task for each file would cost more than hashing a small one
@@ -55,7 +54,7 @@ def read_contents(files: Sequence[str], known: Mapping[str, Content]) -> dict[st
     return contents
 
 
-def read_unchanged(read: Decoder, contents: Mapping[Any, Content], source: Any, preprocessing: Preprocessing) -> Tensor:
+def read_unchanged(read: Decoder, contents: Mapping[Any, Content], source: Any, preprocessing: Resizing) -> Tensor:
     """`read(source, preprocessing)`, unless `source` is a file that no longer has its `contents`."""
     try:
         return read(source, preprocessing)

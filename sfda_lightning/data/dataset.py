@@ -16,12 +16,11 @@ from sfda_lightning.data.base import CACHE_GB, DomainDataModule, Entry, checked_
 from sfda_lightning.data.batch import UNLABELLED
 from sfda_lightning.data.cache import Decoder
 from sfda_lightning.data.contents import RELIST
-from sfda_lightning.data.decoding import UnreadableImageError, resized, samples_in
+from sfda_lightning.data.decoding import Resizing, UnreadableImageError, resized, samples_in
 from sfda_lightning.data.depth import SURELY_16_BITS, UnknownDepthError, common_bits
 from sfda_lightning.data.items import image_and_label, rgb, seeded
 from sfda_lightning.data.samples import read_samples
 from sfda_lightning.data.user_loader import visited
-from sfda_lightning.models.preprocessing import Preprocessing
 
 CONVERTING_LOADERS = (default_loader, pil_loader)
 REDRAWS = 200  # an item that gives the same pixels this often has no random transform
@@ -137,7 +136,7 @@ def _refuse_clipping(dataset: Any) -> None:
             )
 
 
-def _read(dataset: Any, bits: int | None, digests: Sequence[str], index: int, preprocessing: Preprocessing) -> Tensor:
+def _read(dataset: Any, bits: int | None, digests: Sequence[str], index: int, preprocessing: Resizing) -> Tensor:
     try:
         image, digest, _ = _decoded(dataset, index, bits)
     except (IndexError, FileNotFoundError) as error:

@@ -3,18 +3,22 @@
 from collections.abc import Collection, Iterable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from PIL import ExifTags, Image, UnidentifiedImageError
-from pillow_heif import register_heif_opener
 from torch import Tensor
 
 from sfda_lightning.data.depth import UnknownDepthError, checked_bits, common_bits, eight_bit
 from sfda_lightning.data.display import in_srgb, upright
 from sfda_lightning.data.samples import DEEP_FORMATS, Samples, read_samples
 from sfda_lightning.models.preprocessing import Preprocessing
+
+try:  # the "heic" extra, which is newer but bundles a GPL encoder
+    from pillow_heif import register_heif_opener
+except ImportError:
+    from pi_heif import register_heif_opener
 
 register_heif_opener()
 
@@ -38,8 +42,17 @@ class UnreadableImageError(ValueError):
         return cls("\n  ".join([heading, *sorted(problems)]))
 
 
-def read_image(path: str | Path, preprocessing: Preprocessing, bits: int | None = None) -> Tensor:
-    """The upright image in a file, as a uint8 tensor of 3 x resize x resize.
+class Whole(NamedTuple):
+    """Stands in for a model's preprocessing: all of the image in its own proportions, within `resize_shape`."""
+
+    resize_shape: tuple[int, int]
+
+
+Resizing = Preprocessing | Whole
+
+
+def read_image(path: str | Path, preprocessing: Resizing, bits: int | None = None) -> Tensor:
+    """The upright image in a file, as a uint8 tensor of 3 x `resize_shape`.
 
     `bits` is how many bits of a 16-bit image are in use, where the file does not say.
     """
@@ -69,7 +82,7 @@ def samples_in(file: str) -> Samples | None:
     return None
 
 
-def _decode(path: Path, preprocessing: Preprocessing, bits: int | None) -> Tensor:
+def _decode(path: Path, preprocessing: Resizing, bits: int | None) -> Tensor:
     if path.suffix.lower() in REFUSED_SUFFIXES:
         raise ValueError(f"{path.suffix} files are not read; convert it to JPEG or PNG")
     with Image.open(path, formats=FORMATS) as image:
@@ -78,7 +91,8 @@ def _decode(path: Path, preprocessing: Preprocessing, bits: int | None) -> Tenso
         if image.format == "TIFF":
             _refuse_stack(image)
         if image.width * image.height > DRAFT_PIXELS:
-            image.draft(None, (2 * preprocessing.resize, 2 * preprocessing.resize))
+            side = 2 * max(preprocessing.resize_shape)  # either side may be the longer once the image is upright
+            image.draft(None, (side, side))
         return resized(upright_rgb(image, bits, image.info.get("icc_profile")), preprocessing)
 
 
@@ -107,13 +121,17 @@ def upright_rgb(image: Image.Image, bits: int | None = None, profile: bytes | No
     return image if image.mode == "RGB" else image.convert("RGB")
 
 
-def resized(image: Image.Image, preprocessing: Preprocessing) -> Tensor:
-    """An RGB image as a uint8 tensor of 3 x resize x resize."""
-    side, box = preprocessing.resize, None
+def resized(image: Image.Image, preprocessing: Resizing) -> Tensor:
+    """An RGB image as a uint8 tensor of 3 x `resize_shape`."""
+    size, box = preprocessing.resize_shape[::-1], None
+    if isinstance(preprocessing, Whole):
+        (image := image.copy()).thumbnail(size)
+        return torch.from_numpy(np.array(image)).permute(2, 0, 1)
     if preprocessing.keep_aspect:
-        # The pixels of "scale the shorter side, then crop the centre", without ever scaling the rest.
-        scaled = np.array(image.size) * side // min(image.size)
-        corner = np.round((scaled - side) / 2)
-        box = tuple((np.stack([corner, corner + side]) * image.size / scaled).flatten().tolist())
-    image = image.resize((side, side), Image.Resampling[preprocessing.interpolation.upper()], box)
+        # The pixels of "scale until it covers the size, then crop the centre", without ever scaling the rest.
+        tight = int(size[1] * image.width > size[0] * image.height)
+        scaled = np.array(image.size) * size[tight] // image.size[tight]
+        corner = np.round((scaled - size) / 2)
+        box = tuple((np.stack([corner, corner + size]) * image.size / scaled).flatten().tolist())
+    image = image.resize(size, Image.Resampling[preprocessing.interpolation.upper()], box)
     return torch.from_numpy(np.array(image)).permute(2, 0, 1)

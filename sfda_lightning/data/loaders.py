@@ -96,6 +96,7 @@ def ordered_loader(images: LabelledImages, batch_size: int, num_workers: int, tr
 
 
 def _loader(images: Any, shares: Any, num_workers: int, trainer: Trainer) -> DataLoader:
+    num_workers = num_workers if images.suit_workers else 0
     return DataLoader(
         images,
         batch_size=None,

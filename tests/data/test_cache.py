@@ -32,8 +32,9 @@ def test_an_image_is_decoded_once_for_each_size_and_not_in_setup(root, decodes):
     trainer().fit(Recorder("a"), data)
     trainer().test(Recorder("ba"), data, verbose=False)
     assert (len(decodes), everything(data).labels.tolist()) == (6, [1] * 6)
-    trainer().test(Recorder("a", side=2), data, verbose=False)
-    assert (everything(data).images.shape, len(decodes)) == ((6, 3, 2, 2), 12)
+    trainer().test(Recorder("a", side=(3, 2)), data, verbose=False)
+    assert (everything(data).images.shape, len(decodes)) == ((6, 3, 3, 2), 12)
+    assert greys(everything(data)) == list(range(6))
 
 
 def test_relisting_sees_a_changed_file_even_at_the_same_size_and_date(root):
@@ -62,6 +63,22 @@ def test_a_full_disk_loses_nothing(root, monkeypatch):
     monkeypatch.setattr(os, "pwrite", full)
     trainer().fit(module := Recorder("a"), ImageFolderDataModule(root))
     assert module.validated == list(range(6))
+
+
+def test_with_no_fork_and_no_shared_file_as_on_windows_images_are_decoded_once(root, decodes, monkeypatch):
+    for name in ("fork", "preadv", "pwrite"):
+        monkeypatch.delattr(os, name)
+    trainer().fit(module := Recorder("a"), data := ImageFolderDataModule(root, num_workers=1))
+    root.rename(root.with_name("gone"))
+    trainer().test(module, data, verbose=False)
+    assert (len(decodes), sorted(module.trained), module.tested) == (6, list(range(6)), list(range(6)))
+
+
+def test_a_picture_is_the_whole_image_or_else_the_cached_pixels(root):
+    trainer().fit(Recorder("a"), data := ImageFolderDataModule(root))
+    (root / "a/2.jpg").unlink()
+    pictures = [data.scoring_images.picture(at, side) for at, side in ((1, 100), (1, 2), (2, 100))]
+    assert [(it.size, it.getpixel((0, 0))[0]) for it in pictures] == [((6, 5), 1), ((2, 2), 1), ((4, 4), 2)]
 
 
 def test_the_cache_needs_no_originals_and_has_no_name_on_disk(root, tmp_path, monkeypatch):

@@ -1,5 +1,6 @@
 import struct
 import zlib
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -21,7 +22,7 @@ def distance(path, clean, side=16):
     return (read_image(path, preprocessing(side)).float() - expected).abs().mean()
 
 
-@pytest.mark.parametrize("name", ["a.png", "a.bmp", "a.tif", "a.JPG", "a.jpeg", "a.webp", "a.gif", "a.heic", "a.avif"])
+@pytest.mark.parametrize("name", ["a.png", "a.bmp", "a.tif", "a.JPG", "a.jpeg", "a.webp", "a.gif", "a.avif"])
 def test_every_format_gives_the_same_picture(tmp_path, name):
     gradient().save(tmp_path / name)
     assert distance(tmp_path / name, gradient()) <= (0 if name[2:] in ("png", "bmp", "tif") else 4)
@@ -34,12 +35,20 @@ def test_modes_are_read_as_rgb_whatever_the_suffix(tmp_path, mode, format):
     assert distance(tmp_path / "a.jpg", image) < 2
 
 
-@pytest.mark.parametrize("name", ["a.jpg", "a.heic", "a.tif", "a.png"])
+@pytest.mark.parametrize("name", ["a.jpg", "a.tif", "a.png"])
 def test_a_photo_is_turned_upright(tmp_path, name):
     exif = Image.Exif()
     exif[274] = 6
     gradient().transpose(Image.Transpose.ROTATE_90).save(tmp_path / name, exif=exif.tobytes())
     assert distance(tmp_path / name, gradient()) < 4
+
+
+def test_heic_is_read_upright_and_whole(tmp_path):
+    stored = Path(__file__).with_name("turned.heic")  # `gradient` on its side; the default install cannot write HEIC
+    assert distance(stored, gradient()) < 4
+    (tmp_path / "a.heic").write_bytes(stored.read_bytes()[:-50])
+    with pytest.raises(UnreadableImageError, match=r"a\.heic"):
+        read_image(tmp_path / "a.heic", preprocessing())
 
 
 def test_a_large_jpeg_is_decoded_small_to_the_same_picture(tmp_path):
@@ -72,7 +81,19 @@ def test_keeping_the_aspect_equals_torchvisions_resize_and_crop(tmp_path, size):
     torch.testing.assert_close(actual, expected, atol=1, rtol=0)
 
 
-@pytest.mark.parametrize("name", ["a.jpg", "a.png", "a.heic"])
+@pytest.mark.parametrize(
+    ("shape", "scaled"), [((24, 12), (24, 36)), ((12, 24), (16, 24)), ((12, 16), (12, 18)), ((16, 24), (16, 24))]
+)
+def test_a_size_that_is_not_square_is_squeezed_to_or_covered(tmp_path, shape, scaled):
+    gradient().save(tmp_path / "a.png")
+    squeezed, covered = (read_image(tmp_path / "a.png", preprocessing(shape, keep_aspect=it)) for it in (False, True))
+    assert torch.equal(squeezed, F.pil_to_tensor(F.resize(gradient(), shape)))
+    torch.testing.assert_close(
+        covered, F.pil_to_tensor(F.center_crop(F.resize(gradient(), scaled), shape)), atol=1, rtol=0
+    )
+
+
+@pytest.mark.parametrize("name", ["a.jpg", "a.png"])
 @pytest.mark.parametrize("share", [0, 0.8])
 def test_empty_and_truncated_files_are_named(tmp_path, name, share):
     gradient(200, 200).save(file := tmp_path / name)
