@@ -1,4 +1,4 @@
-"""What a report is made of. The HTML page and W&B show the same blocks."""
+"""What a report is made of. The HTML page shows every block, and W&B all but the classes' galleries."""
 
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
@@ -60,6 +60,25 @@ class Gallery(NamedTuple):
     cards: Sequence[Card]
 
 
+class ClassGallery(NamedTuple):
+    """Some of the `size` images that the adapted model gives to one class."""
+
+    name: str
+    size: int
+    typical: Sequence[Card]
+    least_certain: Sequence[Card]
+
+
+class ClassGalleries(NamedTuple):
+    """Each of the galleries has `places` cards at most, whose thumbnails are up to `side` pixels wide."""
+
+    key: str
+    title: str
+    galleries: Sequence[ClassGallery]
+    places: int
+    side: int
+
+
 class Chart(NamedTuple):
     """A picture without words, so that no name depends on a font or a parser."""
 
@@ -82,7 +101,7 @@ class Matrix(NamedTuple):
     names: Sequence[tuple[int, str]]
 
 
-Block = Table | Gallery | Charts | Matrix
+Block = Table | Gallery | ClassGalleries | Charts | Matrix
 
 
 class Section(NamedTuple):

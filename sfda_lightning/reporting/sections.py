@@ -9,6 +9,7 @@ from sfda_lightning.functional.metrics import accuracies, class_accuracies
 from sfda_lightning.functional.scores import effective_number
 from sfda_lightning.reporting import figures
 from sfda_lightning.reporting.blocks import Block, Chart, Charts, Column, Gallery, Kind, Matrix, Measure, Section, Table
+from sfda_lightning.reporting.class_galleries import class_galleries
 from sfda_lightning.reporting.comparison import Comparison, highest, sample
 
 CARDS = 18  # in a gallery
@@ -59,9 +60,11 @@ def accuracy(both: Comparison) -> Section | None:
         blocks.append(_confusion_matrix(labels, after, wrong, both.names))
     fixed, broken = int(((before != labels) & ~wrong).sum()), int(((before == labels) & wrong).sum())
     text = (
-        f"{len(labels):,} of the {len(both):,} images have a label. Adaptation never sees labels. "
+        f"{len(labels):,} of the {len(both):,} images have a label that did not teach. Of those, "
         f"{fixed:,} predictions became right and {broken:,} became wrong."
     )
+    if taught := int(both.taught.sum()):
+        text += f" The {taught:,} whose labels taught are left out, as they would flatter the adapted model."
     return Section("Accuracy", text, blocks)
 
 
@@ -81,7 +84,10 @@ def predicted_classes(both: Comparison) -> Section:
     before, after = both.before.counts, both.after.counts
     rows = [(at, both.names[at], int(before[at]), int(after[at])) for at in highest((after - before).abs()).tolist()]
     columns = [Column("#", "count"), Column("Class"), *_before_and_after("count")]
-    blocks = [Table("predicted_classes", "Images given to each class, largest change first", columns, rows)]
+    blocks: list[Block] = [
+        class_galleries(both),
+        Table("predicted_classes", "Images given to each class, largest change first", columns, rows),
+    ]
     if commonest := _pairs(both.before.predictions, both.after.predictions).most_common(PAIRS):
         moves = [(both.names[old], both.names[new], count) for (old, new), count in commonest]
         columns = [Column("Before"), Column("After"), Column("Images", "count", "after")]
@@ -89,7 +95,7 @@ def predicted_classes(both: Comparison) -> Section:
     used = [int(counts[: len(both.classes)].count_nonzero()) for counts in (before, after)]
     text = (
         f"Of the model's {len(both.classes):,} classes, {used[0]:,} were predicted before adaptation and {used[1]:,} "
-        "after. Compare the counts with what you know of your images."
+        "after. Compare the pictures and counts with what you know of your images."
     )
     return Section("Predicted classes", text, blocks)
 
@@ -104,17 +110,17 @@ def _pairs(first: Tensor, second: Tensor) -> Counter[tuple[int, int]]:
 
 
 def galleries(both: Comparison) -> Section:
-    changed, uncertain = sample(both.changed, CARDS).tolist(), highest(-both.after.confidences, CARDS).tolist()
-    total = int(both.changed.sum())
-    blocks = [Gallery("least_certain", "Least certain after adaptation", [both.card(at) for at in uncertain])]
-    if not total:
-        return Section("Images", "No prediction changed.", blocks)
-    title = "Changed predictions" + (f": {len(changed)} of {total:,}, drawn at random" if total > len(changed) else "")
-    text = (
-        "Each image has its class and confidence before adaptation, then after. If the new class is right more "
-        "often than the old among the changed predictions, adaptation helped."
-    )
-    return Section("Images", text, [Gallery("changed", title, [both.card(at) for at in changed]), *blocks])
+    """Only of the images that are `shown`: our guess would sway whoever labels the others."""
+    changed, total = sample(both.changed & both.shown, CARDS).tolist(), int(both.changed.sum())
+    shown = both.shown.nonzero().flatten()
+    uncertain = shown[highest(-both.after.confidences[shown], CARDS)].tolist()
+    drawn = f": {len(changed)} of {total:,}, drawn at random" if total > len(changed) else ""
+    blocks = [
+        Gallery("changed", f"Changed predictions{drawn}", [both.card(at) for at in changed]),
+        Gallery("least_certain", "Least certain after adaptation", [both.card(at) for at in uncertain]),
+    ]
+    text = "Each image has its class and confidence before adaptation, then after."
+    return Section("Images", text if total else "No prediction changed.", [block for block in blocks if block.cards])
 
 
 def feature_maps(both: Comparison) -> Section | None:

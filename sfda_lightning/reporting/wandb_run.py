@@ -15,10 +15,13 @@ from PIL import Image
 from sfda_lightning.models import Classifier
 from sfda_lightning.reporting.blocks import Block, Card, Chart, Charts, Gallery, Matrix, Measure, Section, Table
 from sfda_lightning.reporting.figures import COLOUR_NAMES
+from sfda_lightning.reporting.verdict import Verdict
 
 
 @rank_zero_only
-def log_summary(logger: WandbLogger, config: dict[str, Any], summary: list[Measure], notes: list[str]) -> None:
+def log_summary(
+    logger: WandbLogger, config: dict[str, Any], summary: list[Measure], notes: list[str], verdict: Verdict
+) -> None:
     if not isinstance(logger, WandbLogger):
         raise TypeError(f"Report.log needs a WandbLogger, not {type(logger).__name__}. For a file, use Report.write.")
     run = logger.experiment
@@ -27,6 +30,11 @@ def log_summary(logger: WandbLogger, config: dict[str, Any], summary: list[Measu
         run.summary[f"report/{measure.key}_after"] = measure.after
         if measure.before is not None:
             run.summary[f"report/{measure.key}_before"] = measure.before
+    run.summary["report/verdict"] = verdict.outcome
+    run.summary["report/verdict_why"] = " ".join([verdict.headline, *verdict.reasons])
+    for when, accuracy in zip(("before", "after"), verdict.accuracies or (), strict=False):
+        run.summary[f"report/accuracy_{when}_low"] = accuracy.low
+        run.summary[f"report/accuracy_{when}_high"] = accuracy.high
     if notes:
         run.summary["report/notes"] = " ".join(notes)
 

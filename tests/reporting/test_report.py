@@ -1,4 +1,8 @@
+import base64
+import hashlib
 import io
+import json
+import re
 from html.parser import HTMLParser
 
 import matplotlib
@@ -9,7 +13,7 @@ from PIL import Image
 
 from sfda_lightning import EBPR, SHOT, CRCo
 from sfda_lightning.data import ImageFolderDataModule
-from sfda_lightning.reporting import Report
+from sfda_lightning.reporting import Report, class_galleries
 from tests.reporting import tiny
 from tests.reporting.tiny import block
 
@@ -33,6 +37,14 @@ class Page(HTMLParser):
         return [value for name, value in self.attributes if name in names]
 
 
+def task(html):
+    return json.loads(re.search('<script id="task".*?>(.*?)</script>', html)[1])
+
+
+def positions(gallery):
+    return [[card.position for card in cards] for cards in (gallery.typical, gallery.least_certain)]
+
+
 @pytest.fixture(scope="module")
 def report():
     return tiny.report(BEFORE, AFTER, LABELS)
@@ -44,6 +56,45 @@ def test_the_summary_counts_labelled_images_only(report):
     assert summary["mean_class_accuracy"] == pytest.approx((5 / 8, 3 / 4))
     assert summary["changed"] == (None, 0.5)
     assert "2 predictions became right and 1 became wrong" in report.html()
+
+
+def test_the_verdict_leads_with_its_intervals():
+    report = tiny.report([0] * 10, [1] * 9 + [0], [1] * 10)
+    html = report.html()
+    top = Page(html[html.index("<body>") : html.index('class="summary"')])
+    assert {"Better", report.verdict.headline, *report.verdict.reasons} <= set(top.texts)
+    assert {"0.0% to 27.8%", "59.6% to 98.2%"} <= set(top.texts)  # Wilson's, for 0 and 9 of 10
+    assert {"left:59.6%;right:1.8%", "left:90.0%"} <= set(top.values("style"))
+    assert html.index('id="labelling"') > html.index('id="section-1"')
+
+
+def test_without_labels_the_labelling_comes_first():
+    html = tiny.report([0, 1], [1, 1]).html()
+    assert "Cannot tell yet" in html and 'class="intervals"' not in html and "with no guide" in html
+    assert html.index('id="labelling"') < html.index('id="section-1"')
+
+
+def test_a_class_shows_typical_images_and_its_least_certain():
+    after = [0] * 2 + [2] * 20 + [1]  # each more certain than the one before
+    galleries = block(tiny.report(after, after), "class_galleries").galleries
+    assert [(gallery.name, gallery.size) for gallery in galleries] == [("owl", 20), ("cat", 2), ("dog", 1)]
+    assert [positions(gallery) for gallery in galleries] == [[[19, 15, 11, 7], [5, 4, 3, 2]], [[1], [0]], [[22], []]]
+
+
+@pytest.mark.parametrize(("budget", "lengths"), [(7, [2, 2, 2]), (2, [1, 1])])
+def test_the_galleries_keep_to_their_budget(budget, lengths, monkeypatch):
+    monkeypatch.setattr(class_galleries, "THUMBNAILS", budget)
+    report = tiny.report([0, 1, 2] * 4, [0, 1, 2] * 4)
+    assert [sum(map(len, positions(it))) for it in block(report, "class_galleries").galleries] == lengths
+    assert ("the largest 2 of 3" in report.html()) == (budget == 2)
+
+
+def test_our_guess_for_an_image_that_checks_is_nowhere():
+    report = tiny.report([0] * 36, [1, 2] * 18, method=SHOT(tiny.classifier([str(at) for at in range(5)])))
+    checks = [question.path for question in report.questions if question.use == "check"]
+    html = report.html()
+    assert checks and all(Page(html).values("alt").count(path) == 1 for path in checks)  # its tile
+    assert not any(question["guesses"] for question in task(html)["questions"] if question["use"] == "check")
 
 
 def test_the_tables(report):
@@ -73,8 +124,13 @@ def test_the_page_needs_nothing_else(report, tmp_path):
     assert {address.partition("-")[0].partition("/")[0] for address in page.values("src", "href")} == {
         "data:image",
         "#section",
+        "#labelling",
     }
-    assert "script" not in page.tags and "url(" not in html
+    assert "url(" not in html
+    (script,) = re.findall("<script>(.*?)</script>", html, re.DOTALL)
+    policy = dict(rule.split(maxsplit=1) for rule in page.values("content")[1].split(";"))
+    assert policy["default-src"] == "'none'"
+    assert policy["script-src"] == f"'sha256-{base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()}'"
     assert {"tsne_before", "tsne_after", "confusion_matrix"} <= set(page.values("id"))
     assert "cannot tell whether the predictions are right" in html
 
@@ -94,9 +150,10 @@ def test_names_and_notes_stay_text(tmp_path):
     data.bind(method.model)
     outputs = tiny.outputs([0, 1, 2, 3, 4], 5), tiny.outputs([1, 2, 3, 4, 0], 5)
     Report(method, data, *outputs, ["<script>A note."]).write(tmp_path / "report.html")
-    page = Page((tmp_path / "report.html").read_text("utf-8"))
+    page = Page(html := (tmp_path / "report.html").read_text("utf-8"))
     assert {*names[:3], r"caf\udce9", names[4], "<script>A note.", r'<b onclick="x">0\udcff.png'} <= set(page.texts)
-    assert "script" not in page.tags and not page.values("onclick")
+    assert html.count("<script") == html.count("</script") == 2 and not page.values("onclick")
+    assert [it["name"] for it in task(html)["classes"]] == [*names[:3], r"caf\udce9", names[4]]
 
 
 @pytest.mark.parametrize("count", [1, 4])

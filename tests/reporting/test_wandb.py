@@ -40,6 +40,11 @@ def test_a_fit_logs_everything_but_the_images(logger, tmp_path):
     saved = Classifier.load(run.artifacts[name]["model.safetensors"], tiny.classifier().unwrap())
     torch.testing.assert_close(saved.state_dict(), method.model.state_dict())
 
+    assert run.summary["report/verdict"] in ("better", "worse", "cannot tell yet")
+    assert "24 labelled images" in run.summary["report/verdict_why"]
+    low, value, high = (run.summary[f"report/accuracy_after{end}"] for end in ("_low", "", "_high"))
+    assert low < value < high
+
     assert not photos(run)
     assert not {"image", "path"} & run.table("report/least_certain")[0].keys()
     assert not any(name.endswith(".html") or b"base64" in file.read_bytes() for name, file in run.uploads().items())
