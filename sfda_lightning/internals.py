@@ -9,6 +9,7 @@ import torch.distributed as dist
 from lightning import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loops.utilities import _reset_progress
+from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher
 from lightning.pytorch.utilities import AttributeDict
 from lightning.pytorch.utilities.parsing import collect_init_args
 from torch import Tensor, nn
@@ -48,6 +49,26 @@ def batches_done(trainer: Trainer) -> int:
     return trainer.fit_loop.total_batch_idx + 1
 
 
+def data_sources(trainer: Trainer) -> tuple[Any, Any]:
+    """What the Trainer was given for this run, and for a fit's validation. The module stands for nothing."""
+    loops: dict[Any, Any] = {
+        "validate": trainer.validate_loop,
+        "test": trainer.test_loop,
+        "predict": trainer.predict_loop,
+    }
+    loop = loops.get(trainer.state.fn and trainer.state.fn.value, trainer.fit_loop)
+    return loop._data_source.instance, trainer.fit_loop.epoch_loop.val_loop._data_source.instance
+
+
+def set_validation_source(trainer: Trainer, source: Any) -> None:
+    trainer.fit_loop.epoch_loop.val_loop._data_source.instance = source
+
+
+def serve_batches(trainer: Trainer, data: Any) -> None:
+    """Make every loop take its loaders, and its hooks on batches, from `data`."""
+    trainer._data_connector.attach_datamodule(trainer.lightning_module, data)
+
+
 def syncs_batch_norm(trainer: Trainer) -> bool:
     return getattr(trainer.strategy, "_layer_sync", None) is not None
 
@@ -65,6 +86,14 @@ def start_over(trainer: Trainer) -> None:
         if isinstance(saver, ModelCheckpoint):  # or it would rank the two fits together and delete the first's files
             saver.best_k_models, saver.best_model_score, saver._last_global_step_saved = {}, None, 0
             saver.best_model_path = saver.kth_best_model_path = saver.last_model_path = ""
+
+
+def take_spawner(trainer: Trainer) -> Any:
+    """The launcher of a strategy that spawns or forks, or None. The Trainer then stays in the process that it is in."""
+    if not isinstance(launcher := trainer.strategy.launcher, _MultiProcessingLauncher):
+        return None
+    trainer.strategy._launcher = None
+    return launcher
 
 
 class Movable(nn.Module):
@@ -85,12 +114,17 @@ class HookedModule(LightningModule):
     @LightningModule.trainer.setter  # type: ignore[attr-defined]
     def trainer(self, trainer: Trainer | None) -> None:
         self._trainer = trainer
+        if trainer is not None and trainer.state.fn is not None:
+            self.on_data_attached()
         if trainer is not None and trainer.state.fn == "fit":
             self.on_fit_called()
 
     @property
     def attached_trainer(self) -> Trainer | None:
         return self._trainer
+
+    def on_data_attached(self) -> None:
+        """Runs as any run starts, before Lightning checks its loaders and sets up its DataModule."""
 
     def on_fit_called(self) -> None:
         """Runs before Lightning turns a missing limit into 1,000 epochs."""

@@ -10,6 +10,7 @@ from sfda_lightning.data.benchmarks.visda import VisDACDataModule
 from sfda_lightning.data.dataset import DatasetDataModule
 from sfda_lightning.data.decoding import UnreadableImageError, read_image
 from sfda_lightning.data.folder import ImageFolderDataModule
+from sfda_lightning.data.foreign import as_datamodule
 from sfda_lightning.data.given import Label, read_labels
 from sfda_lightning.data.image_list import ImageListDataModule
 
@@ -27,6 +28,7 @@ __all__ = [
     "OfficeHomeDataModule",
     "UnreadableImageError",
     "VisDACDataModule",
+    "as_datamodule",
     "read_image",
     "read_labels",
 ]

@@ -173,8 +173,13 @@ class DomainDataModule(LightningDataModule):
             return
         module: Any = self.trainer.lightning_module
         self.bind(module.model, module.setting)
-        if len(set(gather_objects(self.fingerprint, self.trainer))) > 1 and self._contents:
-            raise RuntimeError("The processes found different image files. Give each the same, and let none change.")
+        # A Dataset's pixels may be random, but its labels show a split that each process drew for itself.
+        found = self.fingerprint if self._contents else cast(np.ndarray, self._labels).tobytes()
+        if len(set(gather_objects(found, self.trainer))) > 1:
+            raise RuntimeError(
+                "The processes found different image files or items. Give each the same, let none change, "
+                "and seed any random split."
+            )
         # The ranks decode together, so if one of them must start afresh, all do.
         if self.trainer.strategy.reduce_boolean_decision(not self._bound_cache.checked.any(), all=False):
             self._cache = copy.copy(self._bound_cache)  # a copy starts empty

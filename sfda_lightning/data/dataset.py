@@ -1,10 +1,11 @@
 """A user's own Dataset or DataLoader."""
 
-import hashlib
+import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from PIL import Image
 from torch import Tensor
@@ -18,22 +19,29 @@ from sfda_lightning.data.cache import Decoder
 from sfda_lightning.data.contents import RELIST
 from sfda_lightning.data.decoding import Resizing, UnreadableImageError, resized, samples_in
 from sfda_lightning.data.depth import SURELY_16_BITS, UnknownDepthError, common_bits
-from sfda_lightning.data.items import image_and_label, rgb, seeded
+from sfda_lightning.data.items import Keys, digest_of, image_and_label, label_key, rgb, rgb_or_floats, seeded
+from sfda_lightning.data.names import examples
+from sfda_lightning.data.normalised import Floats, undone
 from sfda_lightning.data.samples import read_samples
 from sfda_lightning.data.user_loader import visited
+from sfda_lightning.models.preprocessing import Preprocessing
 
 CONVERTING_LOADERS = (default_loader, pil_loader)
 REDRAWS = 200  # an item that gives the same pixels this often has no random transform
 
 
 class DatasetDataModule(DomainDataModule):
-    """A map-style Dataset, or a DataLoader's, whose items are an image or `(image, label, ...)`.
+    """A map-style Dataset, or a DataLoader's, whose items are an image, `(image, label, ...)` or a dict.
 
     An image is a Pillow image, or a tensor or array of uint8 or of floats in 0..1: grey or RGB, of any size.
+    Floats that were normalised with the model's own mean and std are turned back.
     A label is a name, None or -1 for no label, or a position in `classes`, else in `dataset.classes`, else in the
     model's classes. A random transform is drawn once for each item, from a fixed seed: methods make their own views.
-    `batch_size` and `num_workers` default to the DataLoader's, or else to 64 and 0.
+    `batch_size` and `num_workers` default to the DataLoader's, or else to 64 and 0. `labels=False` ignores labels.
+    `image_key` and `label_key` name the entries of a dict, if they are not "image", "label" or the like.
     """
+
+    label_advice = " If the items hold no classes, use DatasetDataModule(dataset, labels=False)."
 
     def __init__(
         self,
@@ -44,21 +52,31 @@ class DatasetDataModule(DomainDataModule):
         num_workers: int | None = None,
         cache_gb: float = CACHE_GB,
         bits: int | None = None,
+        *,
+        labels: bool = True,
+        image_key: str | None = None,
+        label_key: str | None = None,
     ) -> None:
+        keys = Keys(image_key, label_key)
         loader = dataset if isinstance(dataset, DataLoader) else None
         dataset = dataset.dataset if isinstance(dataset, DataLoader) else dataset
         if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__len__"):
-            raise TypeError("Methods keep state for each image, so the dataset needs __len__ and __getitem__.")
+            raise TypeError(
+                f"Methods keep state for each image, so a dataset needs __len__ and __getitem__, and not to be a "
+                f"stream. This is a {type(dataset).__name__}."
+            )
+        if isinstance(dataset, Mapping) and 0 not in dataset:
+            raise TypeError(f"The dataset has the parts {examples(list(dataset))}. Pass the one that you mean.")
         self._sampled: list[int] | None = None
         if loader is not None:
             batch_size = loader.batch_size if batch_size is None else batch_size
             num_workers = loader.num_workers if num_workers is None else num_workers
-            if len(indices := visited(loader)) < len(dataset):
+            if len(indices := visited(loader, keys)) < len(dataset):
                 dataset, self._sampled = Subset(dataset, indices), indices
         super().__init__(None, holdout, 64 if batch_size is None else batch_size, num_workers or 0, cache_gb, bits)
         self.dataset: Any = dataset
-        self._found_bits = bits
-        self.label_names = checked_classes(_own_classes(dataset) if classes is None else classes)
+        self.labels, self._items, self._floats = labels, _Items(dataset, keys, bits), Floats()
+        self.label_names = checked_classes(_own_classes(dataset, keys) if classes is None and labels else classes)
 
     @property
     def classes(self) -> list[str]:
@@ -69,9 +87,16 @@ class DatasetDataModule(DomainDataModule):
     def numbered_classes(self) -> list[str] | None:
         return self.label_names
 
+    def bind(self, model: Any, setting: str = "closed") -> None:
+        self._domain  # noqa: B018 (the listing shows whether the images are normalised)
+        if self._floats.samples:
+            self._floats.check(self.dataset, model.preprocessing)
+            self._items = self._items._replace(normalised_as=model.preprocessing)
+        super().bind(model, setting)
+
     def reader(self) -> tuple[Decoder, int]:
         digests = [entry.identity for entry in self._domain.entries]
-        return partial(_read, self.dataset, self._found_bits, digests), 1
+        return partial(self._items.read, digests), 1
 
     def list_images(self) -> list[Entry]:
         if not len(self.dataset):
@@ -80,27 +105,35 @@ class DatasetDataModule(DomainDataModule):
         try:
             return self._read_entries(self.bits)
         except UnknownDepthError:  # one light image among the others would show that all 16 bits are in use
-            images = ((index, _item(self.dataset, index)[0]) for index in range(len(self.dataset)))
+            images = ((index, self._items.raw(index)[0]) for index in range(len(self.dataset)))
             named = ((f"Item {index}", read_samples(it)) for index, it in images if isinstance(it, Image.Image))
             return self._read_entries(common_bits(named))
 
     def _read_entries(self, bits: int | None) -> list[Entry]:
-        self._found_bits = bits
+        self._items, self._floats = _Items(self.dataset, self._items.keys, bits), Floats()
         silent = not (self.trainer and self.trainer.progress_bar_callback and self.trainer.is_global_zero)
         entries = []
         for index in tqdm(range(len(self.dataset)), "Reading", leave=False, disable=silent, delay=1):
-            _, digest, label = _decoded(self.dataset, index, bits)
+            image, digest, label = self._items.decoded(index)
+            if isinstance(image, Tensor):
+                self._floats.add(index, image)
             path = str(self._sampled[index] if self._sampled else index)
             entries.append(Entry(path, self._label(label, index), index, identity=digest, version=digest))
         return entries
 
     def _label(self, label: Any, index: int) -> str | int | None:
+        if not self.labels:
+            return None
+        if math.prod(getattr(label, "shape", [0])) == 1:
+            label = label.item()
         if label is None or isinstance(label, str):
             return label
-        try:
-            number = operator.index(label)
+        try:  # a network with one logit is trained on 0.0 and 1.0
+            number = int(label) if isinstance(label, float) and label.is_integer() else int(operator.index(label))
         except TypeError:
-            raise TypeError(f"Item {index} has the label {label!r}. A label is an integer, a name or None.") from None
+            raise TypeError(
+                f"Item {index} has the label {label!r}. A label is an integer, a name or None.{self.label_advice}"
+            ) from None
         if number == UNLABELLED:
             return None
         if number < 0 or (self.label_names and number >= len(self.label_names)):
@@ -118,8 +151,13 @@ def _parts(dataset: Any) -> list[Any]:
     return _parts(dataset.dataset) if isinstance(dataset, Subset) else [dataset]
 
 
-def _own_classes(dataset: Any) -> list[str] | None:
-    first, *others = (checked_classes(getattr(part, "classes", None)) for part in _parts(dataset))
+def _own_classes(dataset: Any, keys: Keys) -> list[str] | None:
+    def names(part: Any) -> Any:
+        features = getattr(part, "features", None)  # where Hugging Face keeps them
+        label = features.get(label_key(features, keys)) if isinstance(features, Mapping) else None
+        return getattr(part, "classes", getattr(label, "names", None))
+
+    first, *others = (checked_classes(names(part)) for part in _parts(dataset))
     if any(other != first for other in others):
         raise ValueError("The parts of the ConcatDataset number their classes differently. Give them one order.")
     return first
@@ -136,29 +174,45 @@ def _refuse_clipping(dataset: Any) -> None:
             )
 
 
-def _read(dataset: Any, bits: int | None, digests: Sequence[str], index: int, preprocessing: Resizing) -> Tensor:
+class _Items(NamedTuple):
+    """How a Dataset's items are read."""
+
+    dataset: Any
+    keys: Keys
+    bits: int | None
+    normalised_as: Preprocessing | None = None
+
+    def raw(self, index: int) -> tuple[Any, Any]:
+        with seeded(index):
+            item = self.dataset[index]
+        with _naming(index):
+            return image_and_label(item, self.keys)
+
+    def decoded(self, index: int) -> tuple[Image.Image | Tensor, str, Any]:
+        """An item's image in RGB or in floats, a hash of its pixels, and its label."""
+        image, label = self.raw(index)
+        with _naming(index):
+            image = rgb_or_floats(image, self.bits)
+        return image, digest_of(image), label
+
+    def read(self, digests: Sequence[str], index: int, preprocessing: Resizing) -> Tensor:
+        try:
+            image, digest, _ = self.decoded(index)
+        except (IndexError, FileNotFoundError) as error:
+            raise UnreadableImageError(f"Item {index} of the dataset: has gone ({error}) {RELIST}") from error
+        # A transform with a generator of its own gives other pixels each time, but of the same image.
+        if digest != digests[index] and all(self.decoded(index)[1] == digest for _ in range(REDRAWS)):
+            raise UnreadableImageError(f"Item {index} of the dataset: has changed {RELIST}")
+        if isinstance(image, Tensor):
+            image = rgb(undone(image, self.normalised_as) if self.normalised_as else image, None)
+        return resized(image, preprocessing)
+
+
+@contextmanager
+def _naming(index: int) -> Iterator[None]:
     try:
-        image, digest, _ = _decoded(dataset, index, bits)
-    except (IndexError, FileNotFoundError) as error:
-        raise UnreadableImageError(f"Item {index} of the dataset: has gone ({error}) {RELIST}") from error
-    # A transform with a generator of its own gives other pixels each time, but of the same image.
-    if digest != digests[index] and all(_decoded(dataset, index, bits)[1] == digest for _ in range(REDRAWS)):
-        raise UnreadableImageError(f"Item {index} of the dataset: has changed {RELIST}")
-    return resized(image, preprocessing)
-
-
-def _item(dataset: Any, index: int) -> tuple[Any, Any]:
-    with seeded(index):
-        return image_and_label(dataset[index])
-
-
-def _decoded(dataset: Any, index: int, bits: int | None) -> tuple[Image.Image, str, Any]:
-    """An item's image in RGB, a hash of its pixels, and its label."""
-    image, label = _item(dataset, index)
-    try:
-        image = rgb(image, bits)
+        yield
     except UnknownDepthError:
         raise
     except ValueError as error:
         raise ValueError(f"Item {index} of the dataset is not a usable image: {error}.") from error
-    return image, f"{image.size} {hashlib.sha256(image.tobytes()).hexdigest()}", label

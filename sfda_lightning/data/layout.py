@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from sfda_lightning.data.files import is_image
-from sfda_lightning.data.names import normalised
+from sfda_lightning.models.names import normalised
 
 WRAPPERS = ("images", "domain_adaptation_images", "OfficeHomeDataset_10072016")  # levels that copies add or drop
 ANY_SUFFIX = "./"  # no file's name ends like this

@@ -2,19 +2,15 @@
 
 import difflib
 import re
-import unicodedata
 from bisect import bisect
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 from itertools import islice
 
+from sfda_lightning.models.names import normalised
+
 NEIGHBOURS = 100  # names on each side in a sorted list, among which the nearest is sought
 _DECIMAL = re.compile(r"[-+]?\d+(\.\d*)?([eE][-+]?\d+)?")
-
-
-def normalised(name: str) -> str:
-    """A name without the differences that we ignore: letter case, `_` against a space, Unicode normal form."""
-    return unicodedata.normalize("NFC", name.casefold()).replace("_", " ")
 
 
 def match_names(names: Iterable[str], classes: Sequence[str]) -> dict[str, int]:

@@ -5,7 +5,8 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from pathlib import Path
 
-from sfda_lightning.data.names import examples, normalised
+from sfda_lightning.data.names import examples
+from sfda_lightning.models.names import normalised
 
 _SPLIT = re.compile(
     r"(?:(?:seg|data|images?|imgs?|split)[ -])?"

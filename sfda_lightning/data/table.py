@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 from sfda_lightning.data.files import IMAGE_SUFFIXES, is_image, is_junk
 from sfda_lightning.data.grids import FRAMES, WORKBOOKS, Grid, delimited, read_grids, read_text
-from sfda_lightning.data.names import examples, normalised
+from sfda_lightning.data.names import examples
+from sfda_lightning.models.names import normalised
 from sfda_lightning.spreadsheets import from_cell
 
 NO_LABEL = ("", "-1", "-1.0", "nan", "NaN", "<NA>", "#N/A")

@@ -11,13 +11,13 @@ import numpy as np
 import torch.distributed as dist
 from torch.utils import data as torch_data
 
-from sfda_lightning.data.items import image_and_label, rgb, seeded
+from sfda_lightning.data.items import Keys, digest_of, image_and_label, rgb_or_floats, seeded
 
 TRIAL_EPOCHS = 5
 MOST_VISITS = 100  # a sampler that visits the average item this often in one epoch is taken to be endless
 
 
-def visited(loader: torch_data.DataLoader) -> list[int]:
+def visited(loader: torch_data.DataLoader, keys: Keys) -> list[int]:
     """The items' indices, in rising order. Raises if they differ between epochs, or if `collate_fn` changes one."""
     sampler: Any = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
     if type(sampler) is torch_data.BatchSampler:  # its `drop_last` is not meant to choose items
@@ -29,7 +29,7 @@ def visited(loader: torch_data.DataLoader) -> list[int]:
             "epoch and process, and methods keep state for each image. Pass loader.dataset for all the images, or "
             "Subset(loader.dataset, indices) for some. The DataModule shuffles and shards them itself."
         )
-    _refuse_changes(loader, sorted(indices))
+    _refuse_changes(loader, sorted(indices), keys)
     return sorted(indices)
 
 
@@ -68,7 +68,7 @@ def _flattened(sampler: Any) -> Iterator[int]:
             raise TypeError(f"The DataLoader's sampler must give integers, but gave {drawn!r}.") from None
 
 
-def _refuse_changes(loader: torch_data.DataLoader, indices: Sequence[int]) -> None:
+def _refuse_changes(loader: torch_data.DataLoader, indices: Sequence[int], keys: Keys) -> None:
     """Raise if the loader's `collate_fn` changes the image or the label of one of these items."""
     collate: Any = loader.collate_fn
     if collate in (torch_data.default_collate, torch_data.default_convert):
@@ -77,9 +77,9 @@ def _refuse_changes(loader: torch_data.DataLoader, indices: Sequence[int]) -> No
     for start in range(0, len(indices), size):
         with seeded(start):
             items = [loader.dataset[index] for index in indices[start : start + size]]
-            before = _essentials(items)  # taken first, since collate_fn may change the items in place
+            before = _essentials(items, keys)  # taken first, since collate_fn may change the items in place
             batch = [collate(item) for item in items] if loader.batch_sampler is None else collate(items)
-        if before is None or all(_essentials(reading) != before for reading in _readings(batch)):
+        if before is None or all(_essentials(reading, keys) != before for reading in _readings(batch, keys)):
             raise ValueError(
                 f"The DataLoader's collate_fn, {getattr(collate, '__name__', type(collate).__name__)}, changes images "
                 "or labels, and the DataModule makes its own batches. Do that work in the Dataset, without "
@@ -87,18 +87,23 @@ def _refuse_changes(loader: torch_data.DataLoader, indices: Sequence[int]) -> No
             )
 
 
-def _readings(batch: Any) -> list[Any]:
+def _readings(batch: Any, keys: Keys) -> list[Any]:
     """The batch as a sequence of items, in each way that it could be meant."""
-    batch = list(batch.values()) if isinstance(batch, Mapping) else batch
-    readings = [batch]
+    readings = []
+    if isinstance(batch, Mapping):
+        with suppress(TypeError, ValueError):
+            images, labels = image_and_label(batch, keys)
+            readings.append(list(images if labels is None else zip(images, labels, strict=True)))
+        batch = list(batch.values())
+    readings.append(batch)
     with suppress(TypeError, ValueError):
         readings.append(list(zip(*batch[:2], strict=True)))  # from columns
     return readings
 
 
-def _essentials(items: Any) -> list[tuple[Any, ...]] | None:
+def _essentials(items: Any, keys: Keys) -> list[tuple[Any, ...]] | None:
     """Each item's pixels and label, or None if these are not items."""
     with suppress(TypeError, ValueError, RuntimeError):
-        pairs = [(rgb(image, 16), label) for image, label in map(image_and_label, items)]
-        return [(image.size, image.tobytes(), np.asarray(label).tolist()) for image, label in pairs]
+        pairs = (image_and_label(item, keys) for item in items)
+        return [(digest_of(rgb_or_floats(image, 16)), np.asarray(label).tolist()) for image, label in pairs]
     return None

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from sfda_lightning import internals
 from sfda_lightning.callbacks import Evaluation, FiniteGuard, History, MemoryReuse, State
 from sfda_lightning.data import Batch, DomainDataModule
+from sfda_lightning.data.foreign import adopted_data, expect_data
 from sfda_lightning.distributed import gather, make_equal
 from sfda_lightning.fit import trainers
 from sfda_lightning.fit.roles import cast
@@ -124,18 +125,15 @@ class ClassifierModule(internals.HookedModule):
 
     # The run
 
+    def on_data_attached(self) -> None:
+        expect_data(self.trainer)
+
     def on_fit_called(self) -> None:
         trainers.begin_fit(self.trainer, self._identity, self.default_epochs)
 
     @property
     def data(self) -> DomainDataModule:
-        data = self.trainer.datamodule
-        if not isinstance(data, DomainDataModule):
-            raise TypeError(
-                "Pass one of sfda_lightning.data's DataModules. For a Dataset or DataLoader of your own, "
-                "that is `DatasetDataModule(dataset)`."
-            )
-        return data
+        return adopted_data(self.trainer)
 
     @property
     def steps_per_epoch(self) -> int:
@@ -156,7 +154,7 @@ class ClassifierModule(internals.HookedModule):
 
     def setup(self, stage: str) -> None:
         trainers.refuse_unsupported(self.trainer, self.model)
-        self.data  # noqa: B018 (refuses any other source of batches)
+        self.data  # noqa: B018 (takes over any other source of batches)
         self._resolve_defaults()
         if stage != "fit":
             return

@@ -111,7 +111,7 @@ def test_a_command_line_can_build_one(domainnet):
     parser = ArgumentParser()
     parser.add_subclass_arguments(DomainDataModule, "data")
     words = ["--data=DomainNetDataModule", f"--data.root={domainnet}", "--data.domain=[real]", "--data.num_classes=126"]
-    assert parser.instantiate(parser.parse_args(words)).data.num_images == 3
+    assert parser.instantiate_classes(parser.parse_args(words)).data.num_images == 3
 
 
 @pytest.mark.skipif("OFFICE31" not in os.environ, reason="set OFFICE31 to the data set's folder")

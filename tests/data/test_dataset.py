@@ -39,7 +39,7 @@ def test_grey_becomes_rgb(grey):
         (RGB * float("nan"), "nan"),
         (RGB.long(), "int64"),
         (RGB[:2], "shape"),
-        ({"image": RGB}, "dict"),
+        ({"photo": RGB}, "keys 'photo'.*image_key"),
         ((RGB, 0.5), "label"),
         ((RGB, -2), "label"),
     ],

@@ -10,7 +10,7 @@ import yaml
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.plugins import MixedPrecision
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import TensorDataset
 
 from sfda_lightning import EBPR, SHOT, AaD, Classifier, CRCo, SourceModel
 from sfda_lightning.callbacks import EMATeacher, LabelFreeScores, MemoryBank, NonFiniteError
@@ -23,11 +23,6 @@ from sfda_lightning.testing.toys import CLASSES, AfterStep, differing, quiet_tra
 def checkpoint_of(method, folder):
     quiet_trainer(max_epochs=1, callbacks=[ModelCheckpoint(folder, "run")]).fit(method, toy_data())
     return folder / "run.ckpt"
-
-
-def test_a_bare_loader_is_pointed_to_the_adapter():
-    with pytest.raises(TypeError, match=r"DatasetDataModule\(dataset\)"):
-        quiet_trainer().fit(SHOT(toy_model()), DataLoader(TensorDataset(*toy_images(8))))
 
 
 @pytest.mark.parametrize("precision", ["bf16-true", "64-true"])
