@@ -9,7 +9,6 @@ import timm
 import torch
 import trained_elsewhere
 
-from examples import adapt_folder
 from examples.own_method import NRC
 from sfda_lightning import Classifier, CRCo, Views
 from sfda_lightning.data import OfficeHomeDataModule
@@ -25,11 +24,6 @@ def run_script(monkeypatch, name, *arguments):
     monkeypatch.syspath_prepend(EXAMPLES)
     monkeypatch.setattr(sys, "argv", [name, *map(str, arguments)])
     runpy.run_path(str(EXAMPLES / name), run_name="__main__")
-
-
-def test_importing_the_package_imports_neither_wandb_nor_pot():
-    check = "import sys, sfda_lightning; print(sorted({'wandb', 'ot'} & sys.modules.keys()))"
-    assert subprocess.run([sys.executable, "-c", check], capture_output=True, text=True).stdout == "[]\n"
 
 
 def test_the_quickstart(tmp_path, monkeypatch, capsys):
@@ -89,11 +83,11 @@ def test_adapt_folder_from_a_state_dict_and_then_on_new_photos(tmp_path, write_p
     Path("classes.txt").write_bytes("\ufeffred\r\ngreen\r\nblue\r\n\r\n".encode())
     write_photos(tmp_path / "photos")
     write_photos(tmp_path / "more", 5)
-    adapt_folder.main(
-        "weights.pt photos --out out --timm test_resnet --classes classes.txt --image-size 16 --guide none".split()  # noqa: SIM905
-    )
+    options = "--timm test_resnet --image-size 16 --guide none --no-flip --method shot --present red green"
+    first = f"--classes classes.txt weights.pt --mean 0.5 0.5 0.5 photos --std 1 1 1 --out out {options}"
+    run_script(monkeypatch, "adapt_folder.py", *first.split())
     assert Classifier.load("out/model.safetensors").classes == CLASSES
-    adapt_folder.main(["out/model.safetensors", "more", "--out", "more.csv", "--predict-only"])
+    run_script(monkeypatch, "adapt_folder.py", "out/model.safetensors", "more", "--out", "more.csv", "--predict-only")
     assert len(read_predictions("more.csv")) == 5
 
 

@@ -1,7 +1,6 @@
 import csv
 import json
 import os
-import runpy
 import shutil
 import subprocess
 import sys
@@ -10,11 +9,15 @@ from pathlib import Path
 
 import pytest
 
+from sfda_lightning import cli
 from tests.wandb_files import OfflineRun, _records
 
 SCRIPT = Path(__file__).parents[2] / "examples" / "reproduce.py"
-main = runpy.run_path(str(SCRIPT))["main"]
 pytestmark = pytest.mark.filterwarnings("ignore:Office-.* images, but")
+
+
+def main(arguments):
+    cli.main(["reproduce", *arguments])
 
 
 @pytest.fixture
