@@ -17,7 +17,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-__all__ = ["TorchDispatchMode", "tree_leaves"]  # for the conformance suite
+__all__ = ["TorchDispatchMode", "tree_leaves"]
 BUCKET_BYTES = 2**24
 
 

@@ -21,6 +21,7 @@ import torchvision
 from sfda_lightning import Classifier
 
 CLASSES = [f"class {index}" for index in range(10)]
+SMALL_SIDE = 96
 LARGEST_SIDE = 448  # a network for larger images is built for 224 pixels
 
 
@@ -54,6 +55,16 @@ def smallest_models():
     return (min(models, key=parameters) for models in families.values() if models)
 
 
+@torch.no_grad()
+def small_size(network, size):
+    """Saves time where the network takes it."""
+    try:
+        network(torch.zeros(1, 3, SMALL_SIDE, SMALL_SIDE))
+    except Exception:
+        return size
+    return SMALL_SIDE
+
+
 def check(model):
     """Raises unless the model passes. Returns how it was wrapped."""
     torch.manual_seed(0)
@@ -61,6 +72,7 @@ def check(model):
     for weight in network.eval().parameters():
         if not weight.any():  # a head of zeros would make any two models agree
             torch.nn.init.normal_(weight, std=0.02)
+    size = small_size(network, size)
     wrapped = Classifier.wrap(network, CLASSES, image_size=size, resize=size, mean=0.5, std=0.25)
     layout, images = wrapped.architecture, torch.rand(1, 3, *wrapped.preprocessing.crop_shape)
     with tempfile.TemporaryDirectory() as folder, torch.no_grad():

@@ -113,6 +113,12 @@ class Classifier(Movable):
         self._compile_options = options
         self.encoder.compile(**options)
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        memo.update(headless.computed_tensors(self))
+        memo[id(self)] = new = type(self).__new__(type(self))
+        new.__setstate__(copy.deepcopy(self.__getstate__(), memo))
+        return new
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         if self._compile_options is not None:  # torch drops the compiled call from a copy

@@ -133,7 +133,8 @@ def _acts_like(processor: Any, preprocessing: Preprocessing) -> bool:
     height, width = preprocessing.resize_shape
     resized = image.resize((height * 3 // 2 if preprocessing.keep_aspect else width, height))
     ours = vision.to_tensor(vision.center_crop(resized, list(preprocessing.crop_shape))).numpy()
-    normalised = processor(image, return_tensors="pt")["pixel_values"][0].numpy()
+    shown = np.atleast_3d(np.array(image)) if image.mode == "L" else image  # transformers 4 needs a channel axis
+    normalised = processor(shown, return_tensors="pt")["pixel_values"][0].numpy()
     if normalised.shape[1:] != ours.shape[1:]:
         return False
     theirs = normalised * np.reshape(preprocessing.std, (3, 1, 1)) + np.reshape(preprocessing.mean, (3, 1, 1))

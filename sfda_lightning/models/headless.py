@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torchvision.models import GoogLeNet, Inception3
 
-from sfda_lightning.internals import compiled_inside
+from sfda_lightning.internals import compiled_inside, tree_leaves
 from sfda_lightning.models.endings import ENDINGS, main_output
 from sfda_lightning.models.heads import widths
 from sfda_lightning.models.layers import WeightNormLinear
@@ -80,7 +80,7 @@ class Headless(nn.Module):
 
     def joined(self, layers: Sequence[nn.Module]) -> nn.Module:
         """A copy of the whole network, with copies of these last layers."""
-        encoder, layers = copy.deepcopy((self, layers))
+        encoder, layers = copy.deepcopy((self, layers), computed_tensors(self))
         for name, layer in zip(self.last_layers, layers, strict=True):
             if not isinstance(layer.bias, nn.Parameter):
                 del layer.bias
@@ -134,15 +134,17 @@ def private_copy(module: nn.Module) -> nn.Module:
         return private_copy(module.module)
     if (compiled := compiled_inside(module)) is not None:
         return private_copy(compiled)
-    # deepcopy refuses computed tensors, such as the weight that the old `weight_norm` leaves on a layer.
-    attributes = [value for layer in module.modules() for value in vars(layer).values()]
-    computed = {
-        id(value): value.detach().clone() for value in attributes if isinstance(value, Tensor) and value.grad_fn
-    }
-    network = copy.deepcopy(module, computed).cpu().float()
+    network = copy.deepcopy(module, computed_tensors(module)).cpu().float()
     for weight in network.parameters():
         weight.data = weight.data.clone(memory_format=torch.contiguous_format)
         weight.grad = None
         weight.requires_grad_(weight.is_floating_point())
+    network.train()  # which makes LeViT and its kin forget what they computed from their weights
     network.eval()
     return network
+
+
+def computed_tensors(module: nn.Module) -> dict[int, Any]:
+    """A memo for deepcopy, which refuses tensors that a layer computed and kept: a cache, or `weight_norm`'s weight."""
+    kept = [value for layer in module.modules() for value in tree_leaves(vars(layer))]
+    return {id(value): value.detach().clone() for value in kept if isinstance(value, Tensor) and value.grad_fn}

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
+from sfda_lightning.models.headless import computed_tensors
 from sfda_lightning.models.layers import convolutions
 
 
@@ -45,5 +46,5 @@ class _PoolWatcher(TorchFunctionMode):
 def pads_average_pools(encoder: nn.Module, images: Tensor) -> bool:
     """Only a run can tell, since networks call the function as often as the layer."""
     with _PoolWatcher() as watcher:
-        copy.deepcopy(encoder).eval().forward(images)
+        copy.deepcopy(encoder, computed_tensors(encoder)).eval().forward(images)
     return watcher.padded

@@ -24,11 +24,11 @@ def export(model: Any, path: str | os.PathLike[str], photos: bool) -> None:
     if photos and preprocessing.interpolation not in RESIZE_MODES:
         raise ValueError(f"ONNX cannot resize with {preprocessing.interpolation}. Export without photos=True.")
     program = torch.onnx.export(
-        copy.deepcopy(model).cpu().float().eval(),
+        torch.nn.Sequential(copy.deepcopy(model)).cpu().float().eval(),  # or torch 2.6 names two values "mean"
         (torch.zeros(2, 3, *preprocessing.crop_shape),),
         input_names=["crops" if photos else "images"],
         output_names=["logits"],
-        dynamic_shapes=({0: "batch"},),
+        dynamic_shapes=({0: torch.export.Dim("batch")},),
         opset_version=OPSET,
         dynamo=True,  # the default only from torch 2.9
         verbose=False,
@@ -39,7 +39,8 @@ def export(model: Any, path: str | os.PathLike[str], photos: bool) -> None:
         del node.metadata_props[:]  # stack traces, with this computer's paths
     if photos:
         front = onnx.parser.parse_graph(_resize_and_crop(preprocessing))
-        front = onnx.compose.add_prefix_graph(front, "photo/", rename_inputs=False)
+        front = onnx.compose.add_prefix_graph(front, "photo/")
+        front.input[0].name = front.node[0].input[0] = "images"  # some versions of onnx ignore `rename_inputs`
         proto.graph.CopyFrom(onnx.compose.merge_graphs(front, proto.graph, [(front.output[0].name, "crops")]))
     onnx.helper.set_model_props(proto, {"classes": json.dumps(model.classes)})
     with atomic(path) as temporary:

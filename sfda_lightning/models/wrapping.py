@@ -38,6 +38,7 @@ def take_apart(
         candidates = libraries.candidates(network, found.layers[-1], preprocessing.image_size, grey)
         named = (replace(custom, library=library, name=name, options=options) for library, name, options in candidates)
         architecture = next((each for each in named if _rebuilds(each, encoder, head, probe, len(classes))), custom)
+    encoder.train()  # empties the caches that the probe has filled
     return encoder, head, Description(architecture, classes, preprocessing, weights_tag=None)
 
 
@@ -72,6 +73,10 @@ def _readings(plain: Architecture, network: nn.Module, inputs: Tensor, found: tr
         yield replace(plain, head=found.layers[0])
     if scales is not None:
         yield replace(plain, head=found.layers, ending=ending, scales=scales)
+    if ending in ("softmax", "sigmoid"):  # the encoder will have to undo it, in training too
+        in_training, _ = tracing.ending_and_scales(headless.private_copy(network).train(), inputs, found)
+        if in_training != ending:
+            raise ValueError(f"{plain.name} ends in a {ending} only in eval mode. Wrap it without that.")
     yield replace(plain, head=found.layers, ending=ending)
 
 

@@ -58,8 +58,8 @@ def test_from_torchvision(weights):
         ("ViT", {"size": {"height": 64, "width": 32}}, Preprocessing((64, 32), (64, 32), *HALF)),
         ("ViT", {"image_mean": [0.1], "image_std": [0.3]}, Preprocessing(224, 224, (0.1,) * 3, (0.3,) * 3)),
         ("DeiT", {}, Preprocessing(224, 256, *HALF, "bicubic")),
-        ("ConvNext", {}, Preprocessing(384, 384, *HALF, "bicubic")),
-        ("ConvNext", {"size": {"shortest_edge": 224}}, Preprocessing(224, 256, *HALF, "bicubic", True)),
+        ("ConvNext", {"resample": 3}, Preprocessing(384, 384, *HALF, "bicubic")),
+        ("ConvNext", {"size": {"shortest_edge": 224}, "resample": 3}, Preprocessing(224, 256, *HALF, "bicubic", True)),
         ("PoolFormer", {}, Preprocessing(224, 248, *IMAGENET, "bicubic", True)),
     ],
 )

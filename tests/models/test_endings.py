@@ -71,6 +71,19 @@ def test_a_saturated_softmax_keeps_its_logits():
     torch.testing.assert_close(Classifier.wrap(network, names(4), **PIXELS)(IMAGES), network.logits(NORMALISED))
 
 
+class SoftmaxInEval(nn.Module):
+    def forward(self, logits):
+        return logits if self.training else logits.softmax(1)
+
+
+def test_a_softmax_that_is_off_in_training_is_never_undone_there():
+    network = Net("linear")
+    model = Classifier.wrap(nn.Sequential(network, SoftmaxInEval()), names(4), **PIXELS)
+    torch.testing.assert_close(model.train()(IMAGES), network.train()(NORMALISED))
+    with pytest.raises(ValueError, match="only in eval mode"):
+        Classifier.wrap(nn.Sequential(Net("convolution, max"), SoftmaxInEval()), names(4), **PIXELS)
+
+
 def test_threads_can_share_a_model():
     model = Classifier.wrap(Net("two heads"), names(4), **PIXELS)
     with ThreadPoolExecutor(5) as pool:
@@ -101,6 +114,20 @@ def test_a_librarys_network_loads_without_a_module(make, size, tmp_path):
     images = torch.rand(2, 1, *model.preprocessing.crop_shape).expand(-1, 3, -1, -1)
     expected = network((4 * images - 2)[:, : 1 if model.architecture.grey else 3])
     torch.testing.assert_close(model(images), expected, rtol=1e-4, atol=1e-5)
+
+
+def test_a_network_that_caches_what_it_computed_from_its_weights(tmp_path):
+    small = {"img_size": 32, "embed_dim": (16, 32, 32), "num_heads": (1, 1, 1), "depth": (1, 1, 1)}
+    network, images = timm.create_model("levit_128s", num_classes=3, **small).eval(), torch.rand(2, 3, 32, 32)
+    network(images)
+    model = Classifier.wrap(network, names(3), **PIXELS | {"image_size": 32})
+    for weight in model.parameters():
+        nn.init.normal_(weight, std=0.5)
+    logits = model(images)
+    assert torch.equal(copy.deepcopy(model)(images), logits)
+    model.save(tmp_path / "model")
+    assert torch.equal(Classifier.load(tmp_path / "model", module=network)(images), logits)
+    torch.testing.assert_close(model.unwrap()(4 * images - 2), logits, rtol=1e-3, atol=1e-3)
 
 
 @pytest.mark.parametrize("pixels", [{"mean": (0.4,), "std": [0.2]}, {"mean": (0.3, 0.4, 0.5), "std": (0.1, 0.2, 0.3)}])

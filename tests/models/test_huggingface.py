@@ -1,3 +1,5 @@
+import csv
+
 import numpy as np
 import pytest
 import timm
@@ -6,6 +8,7 @@ import transformers
 from PIL import Image
 from torch import nn
 
+from sfda_lightning import adapt
 from sfda_lightning.data.decoding import resized
 from sfda_lightning.models import Classifier
 from sfda_lightning.views import Views
@@ -62,6 +65,17 @@ def test_after_a_cut_an_absent_class_and_a_file(make, tmp_path):
     model.absent = ["c"]
     model.save(tmp_path / "model")
     assert_same_probabilities(Classifier.load(tmp_path / "model"), tmp_path / "new" / "folder")
+
+
+def test_the_pipeline_gives_the_classes_in_predictions_csv(tmp_path, write_photos):
+    photos, quiet = write_photos(tmp_path / "photos"), {"accelerator": "cpu", "enable_progress_bar": False}
+    model = wrap(resnet()).keep({"x": ["a", "b"], "y": ["c", "d"]})
+    adapted = adapt(model, photos, tmp_path / "out", guide=None, epochs=2, prior="uniform", trainer_options=quiet).model
+    pipeline = exported(adapted, tmp_path / "folder")
+    with (tmp_path / "out" / "predictions.csv").open(encoding="utf-8-sig") as file:
+        expected = {str(photos / row[0]): row[1] for row in list(csv.reader(file))[1:]}
+    assert set(expected.values()) == {"x", "y"}
+    assert {path: pipeline(path)[0]["label"] for path in expected} == expected
 
 
 def test_one_label_becomes_two(tmp_path):

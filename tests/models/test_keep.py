@@ -1,5 +1,6 @@
 import json
 
+import lightning as L
 import onnxruntime
 import pytest
 import timm
@@ -7,6 +8,8 @@ import torch
 import torchvision
 from torch import nn
 
+from sfda_lightning import EBPR, SHOT, CRCo
+from sfda_lightning.data import ImageFolderDataModule
 from sfda_lightning.models import Classifier
 from tests.models.networks import IMAGES, NORMALISED, PIXELS, Net, names
 
@@ -68,6 +71,20 @@ def test_through_a_file_and_back_out(kind, ends, absent, classes, tmp_path):
     assert type(network) is Net
     outputs = network(NORMALISED)
     torch.testing.assert_close(outputs if ends else outputs.softmax(1), model(IMAGES).softmax(1))
+
+
+@pytest.mark.parametrize(("method", "kind"), [(SHOT, "convolution, relu"), (CRCo, "two heads"), (EBPR, "linear")])
+def test_a_merged_model_for_tall_images_adapts_and_resumes(method, kind, tmp_path, write_photos):
+    network, data = Net(kind, "softmax"), ImageFolderDataModule(write_photos(tmp_path / "photos", 12))
+    model = Classifier.wrap(network, names(4), **PIXELS | {"image_size": (12, 8)}).keep(MERGE)
+    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "accelerator": "cpu"}
+    trainer = L.Trainer(max_epochs=1, **quiet)
+    trainer.fit(method(model), data)
+    trainer.save_checkpoint(tmp_path / "last.ckpt")
+    L.Trainer(max_epochs=2, **quiet).fit(resumed := method(model), data, ckpt_path=tmp_path / "last.ckpt")
+    adapted, images = resumed.model.eval(), torch.rand(3, 3, 12, 8)
+    assert not torch.equal(adapted(images), model(images))
+    torch.testing.assert_close(adapted.unwrap()(4 * images - 2), adapted(images).softmax(1))
 
 
 def test_a_cut_networks_weights_fit_a_new_one_with_that_many_classes():

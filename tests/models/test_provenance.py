@@ -57,9 +57,12 @@ def save(network, folder):
     return folder
 
 
-@pytest.mark.parametrize(
-    "load", [lambda folder: timm.create_model(f"local-dir:{folder}"), AutoModelForImageClassification.from_pretrained]
-)
+def load_with_timm(folder):
+    pytest.importorskip("timm", minversion="1.0.16", reason="This timm cannot load from a folder.")
+    return timm.create_model(f"local-dir:{folder}")
+
+
+@pytest.mark.parametrize("load", [load_with_timm, AutoModelForImageClassification.from_pretrained])
 def test_a_config_that_timm_saved_after_fine_tuning(tmp_path, load):
     network = timm.create_model("test_resnet", num_classes=3)
     assert_asks(load(save(network, tmp_path / "inherited")), 160)
