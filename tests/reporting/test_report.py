@@ -16,6 +16,7 @@ from sfda_lightning.data import ImageFolderDataModule
 from sfda_lightning.reporting import Report, class_galleries
 from tests.reporting import tiny
 from tests.reporting.tiny import block
+from tests.toy_guide import Reads
 
 BEFORE, AFTER, LABELS = [0, 0, 0, 0, 1, 2], [0, 1, 1, 0, 2, 2], [0, 1, 1, 1, 1, None]
 
@@ -72,6 +73,13 @@ def test_without_labels_the_labelling_comes_first():
     html = tiny.report([0, 1], [1, 1]).html()
     assert "Cannot tell yet" in html and 'class="intervals"' not in html and "with no guide" in html
     assert html.index('id="labelling"') < html.index('id="section-1"')
+
+
+def test_the_guide_is_named_at_the_top():
+    method = SHOT(tiny.classifier(), guide=Reads())
+    tiny.trainer(max_epochs=1).fit(method, data := tiny.noise(8))
+    same = tiny.outputs([0] * 8, 3)
+    assert 'guided by <bdi id="guide">Reads</bdi>' in Report(method, data, same, same).html()
 
 
 def test_a_class_shows_typical_images_and_its_least_certain():
