@@ -35,7 +35,7 @@ def main_output(output: Any) -> Tensor:
     """The logits, or the probabilities, among what a classifier returns."""
     if isinstance(output, Mapping):
         output = output.get("logits")
-    elif isinstance(output, tuple | list):
+    elif isinstance(output, (tuple, list)):  # torch 2.6 cannot compile a union
         output = output[0]
     if not isinstance(output, Tensor):
         raise TypeError("The module must return logits: alone, first in a tuple, or under the key 'logits'.")

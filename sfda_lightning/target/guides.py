@@ -156,7 +156,8 @@ class ImageTextGuide(GuideModel):
 
 def _local_first(load: Callable[[bool], T], name: str, repository: str | None, advice: str) -> T:
     """`load(True)` from disk; or else `load(False)`, once the hub has answered, as its retries take minutes."""
-    from huggingface_hub import get_hf_file_metadata, hf_hub_url
+    from huggingface_hub import get_session, hf_hub_url
+    from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
 
     with torch.random.fork_rng([]):
         try:
@@ -165,7 +166,8 @@ def _local_first(load: Callable[[bool], T], name: str, repository: str | None, a
             cause: Exception = error
         if repository:
             try:
-                get_hf_file_metadata(hf_hub_url(repository, "config.json"), timeout=HUB_TIMEOUT)
+                url = hf_hub_url(repository, "config.json")
+                hf_raise_for_status(get_session().head(url, headers=build_hf_headers(), timeout=HUB_TIMEOUT))
                 return load(False)
             except Exception as error:  # the hub's HTTP client has errors of its own, which differ between versions
                 cause = error

@@ -44,7 +44,8 @@ def save_tiny(kind, folder):
     images = getattr(transformers, f"{kind}ImageProcessor")(**sizes)
     torch.manual_seed(0)
     getattr(transformers, f"{kind}Model")(config).save_pretrained(folder)
-    getattr(transformers, f"{kind}Processor")(images, tokenizer).save_pretrained(folder)
+    processor = transformers.VisionTextDualEncoderProcessor if kind == "CLIP" else transformers.SiglipProcessor
+    processor(images, tokenizer).save_pretrained(folder)  # CLIP's own takes only its own tokenizer before version 5
     return folder
 
 
