@@ -11,6 +11,14 @@ def no_bf16(monkeypatch):
     monkeypatch.setattr("torch.cpu._is_avx512_bf16_supported", lambda: False)
 
 
+@pytest.fixture(autouse=True, scope="session")
+def exact_on_a_gpu():
+    from sfda_lightning.testing.toys import exact_arithmetic
+
+    with exact_arithmetic():
+        yield
+
+
 @pytest.fixture
 def write_photos():
     """Writes toy images into a folder: in class folders, or flat."""
@@ -26,3 +34,11 @@ def write_photos():
         return folder
 
     return write
+
+
+@pytest.fixture
+def no_report(monkeypatch):
+    """Figures take most of a toy run's time."""
+    for figures in ("sections.feature_maps", "method_sections.curves", "method_sections.energies"):
+        monkeypatch.setattr(f"sfda_lightning.reporting.{figures}", lambda *_: None)
+    monkeypatch.setattr("sfda_lightning.jobs.Report.html", lambda _: "")

@@ -26,8 +26,10 @@ class Reads(MeanColour):
 
     def vote(self, embeddings, names):
         self.read = list(names)
-        meanings = torch.tensor([[name == colour for colour in CLASSES] for name in names]).float()
-        return Votes(20 * (embeddings - embeddings.mean(1, keepdim=True)) @ meanings.T, torch.zeros(len(embeddings)))
+        meanings = torch.tensor([[name == colour for colour in CLASSES] for name in names]).to(embeddings)
+        return Votes(
+            20 * (embeddings - embeddings.mean(1, keepdim=True)) @ meanings.T, embeddings.new_zeros(len(embeddings))
+        )
 
 
 def toy_guide(image_size=8, **options):

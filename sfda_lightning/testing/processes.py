@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from lightning import Trainer
+from lightning import Callback, Trainer
 from lightning.fabric.plugins.environments.lightning import find_free_network_port
 from lightning.pytorch.callbacks import ModelCheckpoint
 
@@ -24,11 +24,16 @@ from sfda_lightning.testing.toys import AfterStep, FixedViews, MakeMethod, diffe
 PATIENCE = 300  # seconds after which a process is taken to hang
 
 
+def fork_server() -> Any:
+    """Starts processes that share nothing with this one but their arguments, like "spawn", yet import nothing again."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload([__name__, "timm", "ot"])
+    return context
+
+
 def run_processes(*jobs: Callable[[], None]) -> list[int | None]:
     """Run each job in a process of its own, all at once, and return their exit codes. None is a hang."""
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["sfda_lightning", "timm", "ot"])
-    processes = [context.Process(target=job) for job in jobs]
+    processes = [fork_server().Process(target=job) for job in jobs]
     for process in processes:
         process.start()
     for process in processes:
@@ -57,7 +62,7 @@ def fit_until_killed(method: Method, folder: Path, step: int) -> None:
             os.kill(os.getpid(), signal.SIGKILL)
 
     saver = ModelCheckpoint(folder, "latest", every_n_train_steps=2)
-    quiet_trainer(max_epochs=3, callbacks=[saver, AfterStep(kill)]).fit(method, toy_data())
+    quiet_trainer(accelerator="cpu", max_epochs=3, callbacks=[saver, AfterStep(kill)]).fit(method, toy_data())
 
 
 def assert_ranks_agree(method: Method) -> None:
@@ -82,6 +87,14 @@ def evaluation(method: Method, **options: Any) -> dict[str, Any]:
     trainer, data = quiet_trainer(**options), toy_data(21)
     batches: Any = trainer.predict(method, data)
     return {"metrics": trainer.test(method, data, verbose=False), "predicted": tuple(Outputs.join(batches))}
+
+
+class OwnWeights(Callback):
+    """Processes are handed the weights in shared memory, which Lightning copies only after a true "spawn"."""
+
+    def setup(self, trainer: Trainer, method: Any, stage: str) -> None:
+        for tensor in [*method.parameters(), *method.buffers()]:
+            tensor.data = tensor.data.clone()
 
 
 class StarveSecondRank(State):
@@ -121,5 +134,5 @@ def fit_on_two_ranks(make: MakeMethod, resnet: Classifier, vit: Classifier, fold
     starved = [StarveSecondRank(), AfterStep(assert_ranks_agree)]
     quiet_trainer(max_epochs=1, callbacks=starved, **ddp).fit(make(resnet), toy_data())
     if dist.get_rank() == 0:  # the process group is still there
-        results["one_device"] = evaluation(make(resnet), devices=1)["metrics"]
+        results["one_device"] = evaluation(make(resnet), accelerator="cpu")["metrics"]
     torch.save(results, folder / f"rank{dist.get_rank()}.pt")

@@ -3,6 +3,7 @@
 import copy
 import math
 import signal
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.plugins import MixedPrecision
+from lightning.pytorch.strategies import DDPStrategy
 from torch.utils.data import DataLoader, TensorDataset
 
 from sfda_lightning import SHOT, Method, Step, Views
@@ -19,11 +21,14 @@ from sfda_lightning.data import DatasetDataModule
 from sfda_lightning.testing import processes
 from sfda_lightning.testing.operations import WatchStep
 from sfda_lightning.testing.toys import (
+    ACCELERATOR,
     CLASSES,
     AfterStep,
     FixedViews,
     MakeMethod,
+    UpsideDownViews,
     differing,
+    exact_arithmetic,
     quiet_trainer,
     snapshot,
     toy_data,
@@ -35,9 +40,18 @@ STEPS = 3  # in an epoch of the toy data
 
 
 class MethodSuite:
-    """Set `method` to your class, or to a `functools.partial` of it. Other processes must be able to import it."""
+    """Set `method` to your class, or to a `functools.partial` of it. Other processes must be able to import it.
+
+    The tests run on a CUDA GPU if there is one. Those with several processes, or that watch operators, take the CPU.
+    """
 
     method: MakeMethod
+    start_method: Any = None  # of the processes in `test_ddp_spawn`. "spawn" itself takes ten seconds more.
+
+    @pytest.fixture(autouse=True)
+    def _exact_arithmetic(self) -> Iterator[None]:
+        with exact_arithmetic():
+            yield
 
     def make(self, kind: Any = "resnet", **options: Any) -> Method:
         return type(self).method(toy_model(kind), **{"seed": 0} | options)
@@ -128,9 +142,10 @@ class MethodSuite:
     def test_resumes_after_a_kill(self, tmp_path: Path) -> None:
         job = partial(processes.fit_until_killed, self.make(), tmp_path, step=5)
         assert processes.run_processes(job) == [-signal.SIGKILL]
-        resumed = self.fitted(resume=tmp_path / "latest.ckpt", max_epochs=3)
+        resumed = self.fitted(resume=tmp_path / "latest.ckpt", max_epochs=3, accelerator="cpu")
         assert resumed.global_step == 3 * STEPS
-        torch.testing.assert_close(snapshot(resumed), snapshot(self.fitted(max_epochs=3)), atol=1e-3, rtol=1e-3)
+        whole = self.fitted(max_epochs=3, accelerator="cpu")
+        torch.testing.assert_close(snapshot(resumed), snapshot(whole), atol=1e-3, rtol=1e-3)
 
     def test_checkpoints_stand_alone(self, tmp_path: Path) -> None:
         method = self.make(lr=0.02, views=Views(flip=True))
@@ -147,6 +162,8 @@ class MethodSuite:
 
     @pytest.mark.parametrize(("precision", "dtype"), [("bf16-mixed", torch.bfloat16), ("16-mixed", torch.float16)])
     def test_only_the_network_runs_in_half_precision(self, precision: Any, dtype: torch.dtype) -> None:
+        if dtype == torch.bfloat16 and ACCELERATOR == "cuda" and not torch.cuda.is_bf16_supported():
+            pytest.skip("This GPU cannot even emulate bf16.")
         method = self.make("vit")
         network: set[torch.dtype] = set()
         losses: set[torch.dtype] = set()
@@ -163,8 +180,8 @@ class MethodSuite:
 
         method.loss = watched  # type: ignore[method-assign]
         # A Trainer turns "16-mixed" into bf16 on the CPU. The plugin itself does not.
-        scaler = torch.amp.GradScaler("cpu", 128) if dtype == torch.float16 else None
-        self.fitted(method, max_epochs=2, plugins=[MixedPrecision(precision, "cpu", scaler)])
+        scaler = torch.amp.GradScaler(ACCELERATOR, 128) if dtype == torch.float16 else None
+        self.fitted(method, max_epochs=2, plugins=[MixedPrecision(precision, ACCELERATOR, scaler)])
         assert (network, losses) == ({dtype}, {torch.float32})
         assert {tensor.dtype for tensor in snapshot(method).values() if tensor.is_floating_point()} == {torch.float32}
 
@@ -192,7 +209,8 @@ class MethodSuite:
         counts = set()
         for batch_size in (4, 8):
             watch, method = WatchStep(), self.make(views=FixedViews(), **options)
-            self.fitted(method, toy_data(32, batch_size=batch_size), callbacks=[watch], limit_val_batches=0)
+            data = toy_data(32, batch_size=batch_size)
+            self.fitted(method, data, accelerator="cpu", callbacks=[watch], limit_val_batches=0)
             assert watch.operations.waits == []
             counts.add(watch.operations.count)
         assert len(counts) == 1 and 0 not in counts
@@ -216,7 +234,7 @@ class MethodSuite:
         plain = self.fitted(self.make("vit"), toy_data(8), max_epochs=2)
         assert ran.count(True) == 2
         torch.testing.assert_close(snapshot(compiled), snapshot(plain))
-        torch.testing.assert_close(torch.load(tmp_path / "run.ckpt")["state_dict"], plain.state_dict())
+        torch.testing.assert_close(torch.load(tmp_path / "run.ckpt", "cpu")["state_dict"], plain.state_dict())
 
     # Schedules
 
@@ -251,8 +269,8 @@ class MethodSuite:
             if method.global_step not in steps:
                 steps.add(method.global_step)
                 for average, weight in zip(expected, method.model.parameters(), strict=True):
-                    average.copy_(teacher.momentum * average + (1 - teacher.momentum) * weight.detach())
-            torch.testing.assert_close(list(teacher.model.parameters()), expected, atol=1e-6, rtol=1e-6)
+                    average.copy_(teacher.momentum * average + (1 - teacher.momentum) * weight.detach().cpu())
+            torch.testing.assert_close([it.cpu() for it in teacher.model.parameters()], expected, atol=1e-6, rtol=1e-6)
 
         self.fitted(method, max_epochs=2, accumulate_grad_batches=2, callbacks=[AfterStep(check)])
         assert steps == {0, 1, 2, 3, 4}
@@ -271,7 +289,7 @@ class MethodSuite:
     def test_the_users_loader_optimiser_and_views(self) -> None:
         data = DatasetDataModule(DataLoader(TensorDataset(toy_images(25)[0]), batch_size=8))
         optimizer = partial(torch.optim.AdamW, lr=3e-4)
-        fixed = self.fitted(self.make(optimizer=optimizer, views=FixedViews()), data, max_epochs=1)
+        fixed = self.fitted(self.make(optimizer=optimizer, views=UpsideDownViews()), data, max_epochs=1)
         assert type(fixed.trainer.optimizers[0]) is torch.optim.AdamW
         assert fixed.trainer.optimizers[0].param_groups[-1]["initial_lr"] == 3e-4
         assert differing(snapshot(fixed), snapshot(self.fitted(self.make(optimizer=optimizer), data, max_epochs=1)))
@@ -288,8 +306,8 @@ class MethodSuite:
     def test_ddp(self, tmp_path: Path) -> None:
         make = type(self).method
         processes.run_ranks(partial(processes.fit_on_two_ranks, make, toy_model(), toy_model("vit"), tmp_path))
-        gradient = processes.first_gradients(self.make("vit", views=FixedViews()))
-        alone = processes.evaluation(self.make())
+        gradient = processes.first_gradients(self.make("vit", views=FixedViews()), accelerator="cpu")
+        alone = processes.evaluation(self.make(), accelerator="cpu")
         for rank in range(2):
             result = torch.load(tmp_path / f"rank{rank}.pt")
             assert gradient.abs().max() > 1e-3
@@ -302,8 +320,9 @@ class MethodSuite:
 
     def test_ddp_spawn(self) -> None:
         agree = AfterStep(processes.assert_ranks_agree)
-        options = {"strategy": "ddp_spawn", "devices": 2, "callbacks": [agree]}
+        strategy = DDPStrategy(start_method=self.start_method or processes.fork_server().get_start_method())
+        options = {"strategy": strategy, "devices": 2, "callbacks": [processes.OwnWeights(), agree]}
         spawned = self.fitted(self.make("vit", views=FixedViews()), max_epochs=2, **options)
-        alone = self.fitted(self.make("vit", views=FixedViews()), max_epochs=2)
+        alone = self.fitted(self.make("vit", views=FixedViews()), max_epochs=2, accelerator="cpu")
         assert differing(spawned.model.state_dict(), toy_model("vit").state_dict())
         torch.testing.assert_close(spawned.model.state_dict(), alone.model.state_dict(), atol=1e-5, rtol=1e-4)

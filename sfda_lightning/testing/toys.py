@@ -1,6 +1,8 @@
 """Images, networks and Trainers small enough that a fit takes a fraction of a second."""
 
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import Any, Literal
 
@@ -17,6 +19,7 @@ from sfda_lightning.data import DatasetDataModule
 
 CLASSES = ["red", "green", "blue"]
 SIZE = 16
+ACCELERATOR = "cuda" if torch.cuda.is_available() else "cpu"  # CUDA_VISIBLE_DEVICES="" hides a GPU
 MakeMethod = Callable[..., Method]
 
 
@@ -63,26 +66,53 @@ class FixedViews(Views):
         return self.test(images, size).flip(3) ** 2
 
 
+class UpsideDownViews(FixedViews):
+    """Unlike the usual views in every kind, the test view too."""
+
+    def test(self, images: Tensor, size: int) -> Tensor:
+        return super().test(images, size).flip(2)
+
+
 def quiet_trainer(**options: Any) -> L.Trainer:
-    """A Trainer on the CPU that prints and writes nothing unless `options` say so."""
+    """A Trainer that prints and writes nothing unless `options` say so. It takes one GPU if there is one.
+
+    With a `strategy` it takes the CPU, where any number of processes can run.
+    """
     checkpoints = any(isinstance(callback, L.pytorch.callbacks.Checkpoint) for callback in options.get("callbacks", []))
     quiet: dict[str, Any] = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
-    quiet.update(accelerator="cpu", enable_checkpointing=checkpoints)
+    quiet.update(accelerator="cpu" if "strategy" in options else ACCELERATOR, devices=1)
+    quiet.update(enable_checkpointing=checkpoints)
     return L.Trainer(**quiet | options)
 
 
+@contextmanager
+def exact_arithmetic() -> Iterator[None]:
+    """Make a GPU repeat its sums and keep all of fp32's digits, as the CPU does."""
+    if ACCELERATOR == "cpu":
+        yield
+        return
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    earlier = torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    try:
+        with torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False):
+            yield
+    finally:
+        torch.use_deterministic_algorithms(earlier[0], warn_only=earlier[1])
+
+
 def snapshot(method: Method) -> dict[str, Tensor]:
-    """A copy of the weights and of every callback's tensors."""
+    """A copy of the weights and of every callback's tensors, on the CPU."""
     tensors = {f"model/{name}": tensor for name, tensor in method.model.state_dict().items()}
     for role, state in method.states.items():
         tensors |= {f"{role}/{name}": value for name, value in state.state_dict().items() if isinstance(value, Tensor)}
-    return {name: tensor.clone() for name, tensor in tensors.items()}
+    return {name: tensor.to("cpu", copy=True) for name, tensor in tensors.items()}
 
 
 def differing(first: dict[str, Tensor], second: dict[str, Tensor]) -> list[str]:
-    """The names whose tensors are not equal bit for bit, or are in only one of the two."""
-    shared = first.keys() & second.keys()
-    return sorted(first.keys() ^ second.keys() | {name for name in shared if not first[name].equal(second[name])})
+    """The names whose tensors are not equal bit for bit, on whichever devices, or are in only one of the two."""
+    equal = {name for name in first.keys() & second.keys() if first[name].cpu().equal(second[name].cpu())}
+    return sorted((first.keys() | second.keys()) - equal)
 
 
 class AfterStep(State):

@@ -30,7 +30,7 @@ def test_a_timm_encoder_embeds_at_its_own_size_and_normalisation(tmp_path, write
     method = fit(Guide("test_vit", 160, weights=tmp_path / "guide.safetensors"), data)
     pixels = torch.stack([read_image(file, Preprocessing(160, 183, (0.5,) * 3, (0.5,) * 3)) for file in data.files])
     embeddings = network((Views().test(pixels, 160) - 0.5) / 0.5).detach()
-    torch.testing.assert_close(method.guide.features, F.normalize(embeddings), atol=1e-3, rtol=0)
+    torch.testing.assert_close(method.guide.features.cpu(), F.normalize(embeddings), atol=1e-3, rtol=0)
     assert method.model.state_dict().keys() == toy_model().state_dict().keys()
 
 
@@ -125,7 +125,7 @@ def test_a_cache_that_cannot_be_written_does_not_cost_the_run(tmp_path):
 def test_every_method_takes_the_same_labels_and_keeps_them(kind):
     method, first = fit(Reads(), toy_data(), kind), fit(Reads(), toy_data(), Consensus, max_epochs=1)
     assert method.guide.consensus.equal(first.guide.consensus)
-    assert method.labels.labels.equal(toy_images(25)[1]) and method.guide.note is None
+    assert method.labels.labels.cpu().equal(toy_images(25)[1]) and method.guide.note is None
     assert not any("diversity" in name for name in method.history.epochs[-1])
 
 

@@ -94,7 +94,7 @@ def test_spreading_losses_are_least_at_the_prior(loss):
 def test_an_uneven_target_trains_only_on_labels_that_the_prediction_shares():
     method = tiny.build(SHOT, prior={"a": 2, "c": 1, "d": 1})
     (step,) = tiny.record(method, 1)
-    assert method.labels.usable.equal(method.labels.labels == step.target.predictions)
+    assert method.labels.usable.cpu().equal(method.labels.labels.cpu() == step.target.predictions)
     assert 1 not in method.labels.labels and not method.labels.usable.all()
 
 

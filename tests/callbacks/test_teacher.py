@@ -10,7 +10,7 @@ from tests.methods import tiny
 
 
 def weights(model):
-    return torch.cat([parameter.detach().flatten() for parameter in model.parameters()]).double()
+    return torch.cat([parameter.detach().flatten() for parameter in model.parameters()]).cpu().double()
 
 
 class Students(Callback):
@@ -44,5 +44,5 @@ def test_the_teacher_runs_its_views_as_one_batch_with_its_own_statistics():
     expected = copy.deepcopy(tiny.model()).train()
     with torch.no_grad():
         for images in inputs:
-            expected.bottleneck(expected.encoder(images))
-    assert_close(method.teacher.model.state_dict(), expected.state_dict())
+            expected.bottleneck(expected.encoder(images.cpu()))
+    assert_close(method.teacher.model.cpu().state_dict(), expected.state_dict())

@@ -1,9 +1,26 @@
 from functools import partial
 
 from examples.own_method import NRC
-from sfda_lightning import EBPR, SHOT, AaD, Consensus, CRCo
+from sfda_lightning import EBPR, SHOT, AaD, Consensus, CRCo, Method
 from sfda_lightning.testing import MethodSuite
 from tests.toy_guide import guided
+
+
+class VariantSuite(MethodSuite):
+    """For other arguments of a method that has the whole suite. Leaves out what no argument can change."""
+
+    test_resumes_after_a_kill = None
+    test_a_non_finite_loss_leaves_the_last_good_checkpoint = None
+    test_a_compiled_network_runs_and_leaves_checkpoints_unchanged = None
+
+
+class OnTheTestView(Method):
+    """It draws nothing at random, and has no state."""
+
+    student_views = ("test",)
+
+    def loss(self, step):
+        return {"confidence": -step.student["test"].probabilities.square().sum(1).mean()}
 
 
 class TestSHOT(MethodSuite):
@@ -18,7 +35,7 @@ class TestCRCo(MethodSuite):
     method = partial(CRCo, queue_size=20)
 
 
-class TestCRCoOnAaD(MethodSuite):
+class TestCRCoOnAaD(VariantSuite):
     method = partial(CRCo, baseline="aad")
 
 
@@ -27,20 +44,24 @@ class TestEBPR(MethodSuite):
 
 
 class TestConsensus(MethodSuite):
-    method = partial(guided, Consensus)
+    method, start_method = partial(guided, Consensus), "spawn"
 
 
-class TestGuidedSHOT(MethodSuite):
+class TestGuidedSHOT(VariantSuite):
     method = partial(guided, SHOT)
 
 
-class TestGuidedCRCo(MethodSuite):
+class TestGuidedCRCo(VariantSuite):
     method = partial(guided, CRCo)
 
 
-class TestGuidedEBPR(MethodSuite):
+class TestGuidedEBPR(VariantSuite):
     method = partial(guided, EBPR)
 
 
 class TestNRC(MethodSuite):
     method = NRC
+
+
+class TestOnTheTestView(MethodSuite):
+    method = OnTheTestView

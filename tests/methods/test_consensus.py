@@ -31,7 +31,8 @@ def named(*names):
 def test_the_loss_is_smoothed_cross_entropy_on_the_consensus(prior, allowed):
     method = tiny.build(Consensus, guide=MeanColour(), prior=prior)
     (step,) = tiny.record(method, 1)
-    labels, logits = method.guide.consensus[step.indices][:, allowed].double(), step.student["weak"].logits[:, allowed]
+    labels = method.guide.consensus[step.indices][:, allowed].cpu().double()
+    logits = step.student["weak"].logits[:, allowed]
     step.assert_loss({"pseudo_label": F.cross_entropy(logits, labels, label_smoothing=0.1)})
 
 
@@ -79,7 +80,7 @@ def test_names_in_the_wrong_order_are_noted_and_do_no_harm(names, note):
     images, labels = toy_images(96, seed=1, noise=0.1)
     method = Consensus(named(*names), guide=Reads(), seed=0)
     quiet_trainer(max_steps=1).fit(method, unlabelled(images))
-    assert note in method.guide.note and method.labels.labels.equal(labels)
+    assert note in method.guide.note and method.labels.labels.cpu().equal(labels)
 
 
 def test_the_adapted_model_rejects_what_the_guide_found_unknown(tmp_path):

@@ -18,13 +18,15 @@ class Steps(Callback):
         self.logits, self.labels, self.losses, self.rates = [], [], [], []
 
     def on_train_start(self, trainer, module):
-        module.model.head.register_forward_hook(lambda _, __, logits: self.logits.append(logits.detach().double()))
+        module.model.head.register_forward_hook(
+            lambda _, __, logits: self.logits.append(logits.detach().cpu().double())
+        )
 
     def on_before_optimizer_step(self, trainer, module, optimizer):
         self.rates.append([group["lr"] for group in optimizer.param_groups])
 
     def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx):
-        self.labels.append(tiny.labels()[batch.indices])
+        self.labels.append(tiny.labels()[batch.indices.cpu()])
         self.losses.append(float(outputs["loss"]))
 
 

@@ -1,6 +1,5 @@
 """A tiny model and target, and a fit that keeps what each step saw."""
 
-import copy
 import string
 import warnings
 from dataclasses import dataclass, field, replace
@@ -18,6 +17,7 @@ from sfda_lightning.callbacks import Census
 from sfda_lightning.data import DatasetDataModule
 from sfda_lightning.target import Target
 from sfda_lightning.target.shares import assumptions, stated_weights
+from sfda_lightning.testing.toys import ACCELERATOR
 
 IMAGES, CLASSES, BATCH, SIZE = 48, 4, 8, 16
 EPOCH = IMAGES // BATCH
@@ -62,7 +62,9 @@ def build(kind, **arguments):
 
 def trainer(**arguments):
     quiet = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False)
-    return Trainer(accelerator="cpu", limit_val_batches=0, num_sanity_val_steps=0, **quiet, **arguments)
+    return Trainer(
+        accelerator=ACCELERATOR, devices=1, limit_val_batches=0, num_sanity_val_steps=0, **quiet, **arguments
+    )
 
 
 def data(targets=None, batch_size=BATCH):
@@ -104,7 +106,7 @@ def census_of(target, **options):
 
 @dataclass
 class Record:
-    """One step, in float64. `target` is every image's eval-mode outputs under the weights that the step began with."""
+    """One step, in float64 on the CPU. `target` is every image's eval-mode outputs under the step's first weights."""
 
     target: Outputs
     indices: list = field(default_factory=list)
@@ -126,12 +128,14 @@ class Record:
 def _gradients(total, student):
     inputs = [column for view in student.values() for column in (view.features, view.logits)]
     total = total + 0 * sum(column.sum() for column in inputs)
-    return [gradient.double() for gradient in torch.autograd.grad(total, inputs, retain_graph=True)]
+    return [gradient.cpu().double() for gradient in torch.autograd.grad(total, inputs, retain_graph=True)]
 
 
 def _copied(views, gradients):
     return {
-        name: Outputs(view.indices, *(column.detach().double().requires_grad_(gradients) for column in view[1:]))
+        name: Outputs(
+            view.indices.cpu(), *(column.detach().cpu().double().requires_grad_(gradients) for column in view[1:])
+        )
         for name, view in views.items()
     }
 
@@ -147,7 +151,7 @@ class Recorder(Callback):
             record, terms = self.records[-1], loss(step)
             record.indices, record.student = step.indices.tolist(), _copied(step.student, True)
             record.teacher = _copied(step.teacher, False)
-            record.terms = {name: term.detach().double() for name, term in terms.items()}
+            record.terms = {name: term.detach().cpu().double() for name, term in terms.items()}
             record.gradients = _gradients(sum(terms.values()), step.student)
             return terms
 
@@ -156,14 +160,13 @@ class Recorder(Callback):
     @torch.no_grad()
     def on_train_batch_start(self, trainer, method, *_):
         network = method.model.eval()
-        features = network.features(centre_crops())
-        self.records.append(
-            Record(Outputs(torch.arange(IMAGES), features.double(), network.classify(features).double()))
-        )
+        features = network.features(centre_crops().to(method.device))
+        columns = (column.cpu().double() for column in (features, network.classify(features)))
+        self.records.append(Record(Outputs(torch.arange(IMAGES), *columns)))
         network.train()
 
     def on_train_batch_end(self, trainer, method, *_):
-        self.records[-1].logged = copy.deepcopy(dict(trainer.callback_metrics))
+        self.records[-1].logged = {name: it.to("cpu", copy=True) for name, it in trainer.callback_metrics.items()}
 
 
 def record(method, steps):

@@ -11,7 +11,8 @@ from sfda_lightning.testing.toys import FixedViews, quiet_trainer, toy_data, toy
 def watched(term, batch_size=8):
     method, watch = Method(toy_model(), views=FixedViews(), prior="uniform"), WatchStep()
     method.loss = lambda step: {"term": term(step.student["weak"].logits)}
-    quiet_trainer(callbacks=[watch], limit_val_batches=0).fit(method, toy_data(32, batch_size=batch_size))
+    trainer = quiet_trainer(accelerator="cpu", callbacks=[watch], limit_val_batches=0)
+    trainer.fit(method, toy_data(32, batch_size=batch_size))
     return watch.operations
 
 
