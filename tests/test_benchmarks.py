@@ -61,3 +61,18 @@ def test_no_refresh_holds_more_than_a_row_of_features_for_each_image(example, mo
         with Operations() as operations:
             part()
         assert 0 < operations.largest <= images * (scale.WIDTH + 1), name
+
+
+def test_the_gpu_check_passes_on_the_cpu(example, capsys):
+    assert example("check_gpu").main(["--device", "cpu", "--tiny", "--methods", "shot"]) == 0
+    printed = capsys.readouterr().out
+    assert all(f"PASS {name}: " in printed for name in ("shot in 16-mixed", "shot resumes", "adapt", "speed table"))
+    assert "| shot |" in printed and "0 of 10 checks failed" in printed
+
+
+def test_the_gpu_check_goes_on_after_a_failure_and_exits_with_1(example, monkeypatch, capsys):
+    script = example("check_gpu")
+    monkeypatch.setattr(script, "LEAST_ACCURACY", 2)
+    monkeypatch.setattr(script.Checks, "all", lambda self, _: [("source", self.source_model), ("views", self.views)])
+    assert script.main(["--device", "cpu", "--tiny"]) == 1
+    assert [line.split(":")[0] for line in capsys.readouterr().out.splitlines()[1:3]] == ["FAIL source", "PASS views"]

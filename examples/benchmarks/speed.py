@@ -67,17 +67,19 @@ class Job:
     def prepare_ceiling(self):
         """Everything is built and allocated here, outside the timing."""
         method = self.method().to(self.device)
-        student, size = method.model, self.model.preprocessing.image_size
+        student, shape = method.model, self.model.preprocessing.crop_shape
         views, taught = len(getattr(method, "student_views", [1])), len(getattr(method, "teacher_views", []))
         teacher = copy.deepcopy(student).requires_grad_(False).train()
         passes = self.epochs if hasattr(method, "labels") else int(hasattr(method, "bank"))
-        images = torch.rand(max(views, taught) * self.batch_size, 3, size, size, device=self.device)
-        images = images.contiguous(memory_format=student.architecture.memory_format)
+        images = torch.rand(max(views, taught) * self.batch_size, 3, *shape, device=self.device)
+        images = images.contiguous(memory_format=student.memory_format)
         weights = [weight for weight in student.parameters() if weight.requires_grad]
         optimizer = torch.optim.SGD(weights, 1e-6, 0.9, weight_decay=1e-3, nesterov=True, fused=True)
+        half = torch.float16 if self.precision == "16-mixed" else torch.bfloat16
+        scaler = torch.amp.GradScaler(self.device.type, init_scale=1, enabled=half == torch.float16)
 
         def forward(model, count):
-            with torch.autocast(self.device.type, torch.bfloat16, enabled=self.precision == "bf16-mixed"):
+            with torch.autocast(self.device.type, half, enabled=self.precision != "32-true"):
                 return model.head(model.bottleneck(model.encoder(images[:count])))
 
         def ceiling():
@@ -89,8 +91,9 @@ class Job:
             student.train()
             for _ in range(self.epochs * self.steps_per_epoch):
                 optimizer.zero_grad()
-                forward(student, views * self.batch_size).float().square().mean().backward()
-                optimizer.step()
+                scaler.scale(forward(student, views * self.batch_size).float().square().mean()).backward()
+                scaler.step(optimizer)
+                scaler.update()
                 if taught:
                     with torch.no_grad():
                         forward(teacher, taught * self.batch_size)
@@ -153,6 +156,28 @@ def measure(prepare, job):
     return time.perf_counter() - start, accuracy
 
 
+def hardware(device):
+    return (
+        torch.cuda.get_device_name(device) if device.type == "cuda" else f"{platform.machine()} {device.type.upper()}"
+    )
+
+
+def print_table(job, methods, columns, accuracies=False):
+    network = f"{job.model.architecture.name} at {job.model.preprocessing.image_size}"
+    print(f"{network}, {len(job.files)} images, batch {job.batch_size}, {job.epochs} epochs.")
+    machine = f"{hardware(job.device)}, {torch.get_num_threads()} threads"
+    print(f"{machine}, {job.precision}, torch {torch.__version__}. In seconds:\n")
+    ratios = {name: ratio for name, ratio in RATIOS.items() if set(ratio[:2]) <= set(columns)}
+    print("| Method |", " | ".join([*columns, *ratios]), "|\n|---|" + "--:|" * (len(columns) + len(ratios)))
+    for name in methods:
+        seconds, cells = {}, []
+        for column in columns:
+            seconds[column], accuracy = measure(COLUMNS[column], replace(job, name=name))
+            cells.append(f"{seconds[column]:.1f}" + (f" ({accuracy:.1%})" if accuracies and accuracy else ""))
+        cells += [format(seconds[above] / seconds[below], style) for above, below, style in ratios.values()]
+        print(f"| {name} |", " | ".join(cells), "|", flush=True)
+
+
 def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     add = parser.add_argument
@@ -179,22 +204,8 @@ def main(arguments=None):
     else:
         model = Classifier.from_timm(args.backbone, data.classes, args.image_size, pretrained=False)
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    settings = (args.epochs, args.batch_size, args.workers, device, fast_precision(model), args.compile)
-    job = Job("", model, args.root, files, *settings)
-
-    hardware = torch.cuda.get_device_name() if device.type == "cuda" else f"{platform.machine()} CPU"
-    size = model.preprocessing.image_size
-    print(f"{model.architecture.name} at {size}, {len(files)} images, batch {job.batch_size}, {job.epochs} epochs.")
-    print(f"{hardware}, {torch.get_num_threads()} threads, {job.precision}, torch {torch.__version__}. In seconds:\n")
-    ratios = {name: ratio for name, ratio in RATIOS.items() if set(ratio[:2]) <= set(args.columns)}
-    print("| Method |", " | ".join([*args.columns, *ratios]), "|\n|---|" + "--:|" * (len(args.columns) + len(ratios)))
-    for name in args.methods:
-        seconds, cells = {}, []
-        for column in args.columns:
-            seconds[column], accuracy = measure(COLUMNS[column], replace(job, name=name))
-            cells.append(f"{seconds[column]:.1f}" + (f" ({accuracy:.1%})" if args.model and accuracy else ""))
-        cells += [format(seconds[above] / seconds[below], style) for above, below, style in ratios.values()]
-        print(f"| {name} |", " | ".join(cells), "|", flush=True)
+    settings = (args.epochs, args.batch_size, args.workers, device, fast_precision(model, device.type, 1), args.compile)
+    print_table(Job("", model, args.root, files, *settings), args.methods, args.columns, accuracies=bool(args.model))
 
 
 if __name__ == "__main__":
