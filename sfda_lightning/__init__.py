@@ -20,11 +20,13 @@ __all__ = [
     "Step",
     "Views",
     "adapt",
+    "check",
     "predict",
 ]
 
 if TYPE_CHECKING:
     from sfda_lightning.adaptation import adapt, predict
+    from sfda_lightning.checking import check
     from sfda_lightning.methods import EBPR, SHOT, AaD, Consensus, CRCo, Method, SourceModel
     from sfda_lightning.models import Classifier
     from sfda_lightning.outputs import Outputs, Step
@@ -33,7 +35,7 @@ else:  # hidden from type checkers, which would take any misspelt name for one o
 
     def __getattr__(name: str) -> object:
         if name in __all__:
-            parts = ("methods", "models", "outputs", "views", "adaptation")
+            parts = ("methods", "models", "outputs", "views", "adaptation", "checking")
             homes = [import_module(f".{part}", __name__) for part in parts]
             globals()[name] = next(getattr(home, name) for home in homes if hasattr(home, name))
             return globals()[name]

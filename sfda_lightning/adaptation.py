@@ -1,57 +1,39 @@
 """The whole job in one call: a model and a folder in; a model, predictions and a report out."""
 
+import copy
 import logging
-import warnings
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
-from dataclasses import dataclass
-from functools import cache
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from os import PathLike
 from pathlib import Path
 from typing import Any, TypeVar
 
 import lightning as L
-import torch
-from lightning.pytorch.callbacks import Checkpoint, GradientAccumulationScheduler, Timer
-from lightning.pytorch.loggers import Logger, WandbLogger
+from lightning.pytorch.loggers import Logger
 from lightning.pytorch.plugins import Precision
 from torch import nn
+from torch.utils.data import DataLoader, Dataset
 
-from sfda_lightning.callbacks import CollapseGuard, Guide, LabelFreeScores, NonFiniteError, State
-from sfda_lightning.data import DomainDataModule, ImageFolderDataModule
+from sfda_lightning.callbacks import CollapseGuard, GivenLabels, Guide, LabelFreeScores, State
+from sfda_lightning.data import DomainDataModule, ImageFolderDataModule, as_datamodule
 from sfda_lightning.data.names import match_names
 from sfda_lightning.files import claimed
 from sfda_lightning.hardware import fast_precision
-from sfda_lightning.identity import identity
+from sfda_lightning.jobs import Adaptation, AdaptJob, PredictJob
 from sfda_lightning.methods import SHOT, Consensus, Method
 from sfda_lightning.models import Classifier
-from sfda_lightning.options import check_positive
-from sfda_lightning.outputs import Outputs
-from sfda_lightning.reporting import Report, write_predictions
-from sfda_lightning.resuming import as_list, exit_on_sigterm, fit_or_resume, resumable_trainer
+from sfda_lightning.options import check_positive, check_spelling
+from sfda_lightning.resuming import as_list, exit_on_sigterm, guide_of, resumable_trainer, run_name
+from sfda_lightning.rounds import Labels
 from sfda_lightning.target.guides import SIGLIP2, GuideModel
-from sfda_lightning.workshop import MODEL, PREDICTIONS, REPORT, RESULTS, UNFINISHED, Workshop, refuse_replacing
+from sfda_lightning.workshop import RESULTS, UNFINISHED, Workshop, refuse_replacing
 
-Images = str | Path | DomainDataModule
+Images = str | Path | Dataset | DataLoader | L.LightningDataModule
 C = TypeVar("C", bound=L.Callback)
 SKIP_IMAGES = {"limit_predict_batches": 1.0, "fast_dev_run": False}  # Trainer options, unless they have these values
-ONLY_WATCH = ("logger", "log_every_n_steps", "enable_progress_bar", "enable_model_summary", "profiler")
+TO_CHECK = " To check that result against these labels, with no training, call `check(out, labels)`."
 FEWEST_STEPS = 30  # that Consensus needs to learn its labels
 log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class Adaptation:
-    """What `adapt` returns. `before` and `after` are in the order of `paths`, and `notes` head the report too."""
-
-    method: Method
-    paths: list[str]
-    before: Outputs
-    after: Outputs
-    notes: list[str]
-
-    @property
-    def model(self) -> Classifier:
-        return self.method.model
 
 
 @exit_on_sigterm()
@@ -60,104 +42,126 @@ def adapt(
     images: Images,
     out: str | Path,
     *,
+    labels: Labels | None = None,
     method: Callable[..., Method] | None = None,
     guide: Guide | GuideModel | str | None = SIGLIP2,
     epochs: int | None = None,
+    batch_size: int | None = None,
+    num_workers: int | None = None,
     overwrite: bool = False,
     logger: Logger | None = None,
     upload_images: bool = False,
     trainer_options: dict[str, Any] | None = None,
     **options: Any,
 ) -> Adaptation:
-    """Adapt a copy of `model` to `images`, and write model.safetensors, predictions.csv and report.html into `out`.
+    """Adapt a copy of `model` to `images`, and write it, predictions.csv, to_label.csv and report.html into `out`.
 
     The same call takes up an interrupted one. If the run collapses, the result is the last sound model.
 
     Args:
         model: A Classifier, its file, or a network that `Classifier.wrap` needs no arguments for.
-        images: A folder, or a DataModule. Sub-folders named after classes give the report its accuracies.
+        images: A folder, a Dataset, a DataLoader or a DataModule. Their own labels only measure, and never train.
         out: The folder for the results.
+        labels: A filled to_label.csv, any list of images and classes, a mapping from path to class, or several of
+            these. They teach, except those whose use is "check", on which the verdict rests.
         method: A method's class. None is `Consensus`, or `SHOT` if there is no guide.
         guide: The frozen model that helps decide the labels, or None for none. It is downloaded at its first use.
             A method without pseudo-labels does not use it.
         epochs: Passes over the images. None is 5, or for `Consensus` 10, and more on a small set.
+        batch_size: Over all the devices. None is the DataModule's or DataLoader's, or else 32 for `Consensus` and 64.
+        num_workers: Loader processes for each device. None is the DataModule's or DataLoader's, or else 0.
         overwrite: Whether to replace an earlier result in `out`.
         logger: Any Lightning logger. A `WandbLogger` gets the report and the model too.
         upload_images: Whether W&B also gets thumbnails and file names.
-        trainer_options: For the Trainer, which takes one device.
+        trainer_options: For the Trainer. It takes one device, unless `devices` or `num_nodes` say otherwise.
         options: For the method, such as `descriptions`, `prior`, `views` or `lr`.
     """
     check_positive(epochs=epochs)
+    kind, given = method or (SHOT if guide is None else Consensus), trainer_options or {}
+    check_spelling(options, kind, beside=adapt, elsewhere={"trainer_options": L.Trainer})
     out = Path(out).expanduser()
     results = [out / name for name in RESULTS]
-    with ExitStack() as claims:
-        for file in results:
-            claims.enter_context(claimed(file))
-        _refuse_replacing_source(model, results)
-        # Where there is unfinished work, the files may be this call's own. The workshop can tell.
-        refuse_replacing(results, overwrite or (out / UNFINISHED).exists())
-        module = _method(method, _classifier(model), guide, options, as_list((trainer_options or {}).get("callbacks")))
-        data = _datamodule(images, module.model, 32 if isinstance(module, Consensus) else 64)
-        data.bind(module.model, module.setting)
+    _refuse_replacing_source(model, results)
+    # Where there is unfinished work, the files may be this call's own. The workshop can tell.
+    refuse_replacing(results, overwrite or (out / UNFINISHED).exists(), TO_CHECK * (labels is not None))
+    source, callbacks = _classifier(model), as_list(given.get("callbacks"))
+    module = _method(kind, source, guide, options, callbacks)
+    data = _datamodule(images, module.model, module.default_batch_size, batch_size, num_workers)
+    data.bind(module.model, module.setting)
+    if labels is not None:
+        callbacks.append(teaching := _given_labels(labels, module, data))
+        if teaching.fingerprint and not any(it.requires_grad for it in module.model.head.parameters()):
+            # A fixed head would keep the classes where the source model put them.
+            module = _method(kind, source, guide, {"train_head": True} | options, callbacks)
 
-        steps = max(1, data.num_images // data.batch_size)
-        epochs = epochs or (max(10, -(-FEWEST_STEPS // steps)) if isinstance(module, Consensus) else 5)
-        # Logging a step waits for the device, but a short run should still have a curve.
-        defaults = {"max_epochs": epochs, "logger": logger or False, "log_every_n_steps": min(50, steps)}
-        settings = _trainer_settings(module.model, defaults | (trainer_options or {}))
-        _callback(settings, LabelFreeScores)
-        guard = _callback(settings, CollapseGuard)
-        workshop = Workshop(out, _run_name(module, data, settings), overwrite)
-        trainer = resumable_trainer(workshop.checkpoint, **settings)
-        if (used := _guide(module, settings)) and not workshop.checkpoint.exists():
+    steps = max(1, data.num_images // data.batch_size)
+    epochs = epochs or (max(10, -(-FEWEST_STEPS // steps)) if isinstance(module, Consensus) else 5)
+    # Logging a step waits for the device, but a short run should still have a curve.
+    defaults = {"max_epochs": epochs, "logger": logger or False, "log_every_n_steps": min(50, steps)}
+    settings = _trainer_settings(module.model, defaults | given | {"callbacks": callbacks})
+    _callback(settings, LabelFreeScores)
+    guard = _callback(settings, CollapseGuard)
+    workshop = Workshop(out, run_name(module, data, settings), overwrite)
+    trainer = resumable_trainer(workshop.checkpoint, **settings)
+    with _claims(results, trainer):
+        if (used := guide_of(module, settings)) and not workshop.checkpoint.exists():
             used.model.preprocessing  # noqa: B018 (a guide that cannot be had says so before any work)
-        before = _outputs(trainer, module, data)
-        with suppress(NonFiniteError), warnings.catch_warnings():  # the guard has gone back to sound weights
-            warnings.filterwarnings("ignore", ".*does not have many workers")
-            warnings.filterwarnings("ignore", "Total length of `list`")  # unlabelled images have no validation
-            fit_or_resume(trainer, module, data, workshop.checkpoint)
-        after = _outputs(trainer, module, data)
-
-        report = cache(lambda: Report(module, data, before, after, _notes(guard)))  # made last, once the model is safe
-        workshop.deliver(
-            {
-                MODEL: module.model.eval().save,
-                PREDICTIONS: lambda file: _write_predictions(file, module, data, after),
-                REPORT: lambda file: report().write(file),
-            }
-        )
-    for note in (notes := report().notes):
+        result = AdaptJob(trainer, module, data, workshop, guard, logger, upload_images).launch()
+    for note in result.notes if trainer.is_global_zero else ():
         log.warning(note)
-    if isinstance(logger, WandbLogger):
-        report().log(logger, upload_images)
-    return Adaptation(module, data.paths, before, after, notes)
+    return result
 
 
 @exit_on_sigterm()
 def predict(
-    model: Classifier | str | Path,
+    model: Classifier | nn.Module | str | Path,
     images: Images,
     out: str | Path,
     *,
     open_set: bool = False,
+    batch_size: int | None = None,
+    num_workers: int | None = None,
     overwrite: bool = False,
     trainer_options: dict[str, Any] | None = None,
 ) -> None:
-    """Write the file `out`, like `adapt`'s predictions.csv, for any images. Nothing is trained.
+    """Write the file `out`, with each image's path, class and confidence. Nothing is trained.
 
     With `open_set`, an image that the model is unsure of is unknown, as under `setting="open"`.
+    The other arguments are as in `adapt`.
     """
     out = Path(out).expanduser()
-    with claimed(out):
-        _refuse_replacing_source(model, [out])
-        refuse_replacing([out], overwrite)
-        module = Method(_classifier(model), setting="open" if open_set else "closed")
-        data = _datamodule(images)
-        defaults = {"logger": False, "enable_checkpointing": False}
-        trainer = L.Trainer(**_trainer_settings(module.model, defaults | (trainer_options or {})))
-        outputs = _outputs(trainer, module, data)
-        refuse_replacing([out], overwrite)  # it may have appeared meanwhile
-        _write_predictions(out, module, data, outputs)
+    _refuse_replacing_source(model, [out])
+    refuse_replacing([out], overwrite)
+    module = Method(_classifier(model), setting="open" if open_set else "closed")
+    data = _datamodule(images, None, module.default_batch_size, batch_size, num_workers)
+    defaults = {"logger": False, "enable_checkpointing": False}
+    trainer = L.Trainer(**_trainer_settings(module.model, defaults | (trainer_options or {})))
+    with _claims([out], trainer):
+        PredictJob(trainer, module, data, out, overwrite).launch()
+
+
+def folder_images(folder: str | Path, model: Classifier | None, **options: Any) -> ImageFolderDataModule:
+    """A folder as `adapt` reads it: its sub-folders are labels if one is named after a class of `model`."""
+    if model is not None and match_names((labelled := ImageFolderDataModule(folder, **options)).classes, model.classes):
+        return labelled
+    return ImageFolderDataModule(folder, labels=False, **options)
+
+
+@contextmanager
+def _claims(files: list[Path], trainer: L.Trainer) -> Iterator[None]:
+    """Only the first process writes, so it alone claims the files."""
+    with ExitStack() as claims:
+        for file in files if trainer.is_global_zero else ():
+            claims.enter_context(claimed(file))
+        yield
+
+
+def _given_labels(labels: Labels, module: Method, data: DomainDataModule) -> GivenLabels:
+    (given := GivenLabels(labels)).bind(module, data)
+    if not given.found and not isinstance(labels, Mapping):
+        log.warning("No class is filled in in %s, so this run has no labels.", labels)
+    given.labels = given.found  # the files are read once, and may be replaced by this very run
+    return given
 
 
 def _refuse_replacing_source(model: object, results: list[Path]) -> None:
@@ -177,35 +181,41 @@ def _classifier(model: Classifier | nn.Module | str | Path) -> Classifier:
 
 
 def _method(
-    kind: Callable[..., Method] | None, model: Classifier, guide: Any, options: dict[str, Any], callbacks: list[Any]
+    make: Callable[..., Method], model: Classifier, guide: Any, options: dict[str, Any], callbacks: list[Any]
 ) -> Method:
-    make: Callable[..., Method] = kind or (SHOT if guide is None else Consensus)
     options = {"optimizer": "relative", "seed": 0, **options}
     module = make(model, guide=guide, **options)
     labelled = any(isinstance(part, State) and part.role == "labels" for part in (*vars(module).values(), *callbacks))
     return module if labelled or guide is None else make(model, guide=None, **options)
 
 
-def _datamodule(images: Images, model: Classifier | None = None, batch_size: int = 64) -> DomainDataModule:
-    """The images as they are now. Sub-folders are labels if one is named after a class of `model`."""
-    if isinstance(images, DomainDataModule):
-        images.prepare_data()  # the images are listed before a Trainer would fetch them
-        images.relist()
-        return images
-    if model is not None and match_names(
-        (labelled := ImageFolderDataModule(images, batch_size=batch_size)).classes, model.classes
-    ):
-        return labelled
-    return ImageFolderDataModule(images, labels=False, batch_size=batch_size)
+def _datamodule(
+    images: Images, model: Classifier | None, usual_batch: int, batch_size: int | None, num_workers: int | None
+) -> DomainDataModule:
+    """The images as they are now."""
+    check_positive(batch_size=batch_size)
+    given: dict[str, Any] = {
+        name: it for name, it in {"batch_size": batch_size, "num_workers": num_workers}.items() if it is not None
+    }
+    if isinstance(images, str | PathLike):
+        return folder_images(Path(images), model, **{"batch_size": usual_batch} | given)
+    if not isinstance(images, DomainDataModule):
+        return as_datamodule(images, "predict" if model is None else "fit", usual_batch_size=usual_batch, **given)
+    images.prepare_data()  # the images are listed before a Trainer would fetch them
+    images.relist()
+    if given:
+        vars(images := copy.copy(images)).update(given)
+    return images
 
 
 def _trainer_settings(model: Classifier, options: dict[str, Any]) -> dict[str, Any]:
+    check_spelling(options, L.Trainer)
     for name, harmless in SKIP_IMAGES.items():
         if options.get(name) not in (None, harmless):
             raise ValueError(f"Remove {name} from trainer_options: the results would lack some of the images.")
     defaults: dict[str, Any] = {"devices": 1, "enable_model_summary": False, "num_sanity_val_steps": 0}
     if not any(isinstance(plugin, Precision) for plugin in as_list(options.get("plugins"))):
-        defaults["precision"] = fast_precision(model, options.get("accelerator", "auto"))
+        defaults["precision"] = fast_precision(model, options.get("accelerator", "auto"), options.get("devices", 1))
     return defaults | options | {"callbacks": as_list(options.get("callbacks"))}
 
 
@@ -214,54 +224,3 @@ def _callback(settings: dict[str, Any], kind: type[C]) -> C:
     if not any(isinstance(callback, kind) for callback in settings["callbacks"]):
         settings["callbacks"].append(kind())
     return next(callback for callback in settings["callbacks"] if isinstance(callback, kind))
-
-
-def _guide(module: Method, settings: dict[str, Any]) -> Guide | None:
-    """The user's callback, or else the method's own."""
-    return next((it for it in (*settings["callbacks"], *vars(module).values()) if isinstance(it, Guide)), None)
-
-
-def _run_name(module: Method, data: DomainDataModule, settings: dict[str, Any]) -> str:
-    """Names the checkpoint, so that only a call that would train the same model resumes it."""
-    method = {name: value for name, value in vars(module).items() if not name.startswith("_")}
-    tensors = [*module.named_parameters(), *module.named_buffers()]
-    model = (repr(module), module.model.describe(), [(name, it, it.requires_grad) for name, it in tensors])
-    images = (data.fingerprint, data.batch_size, data.scoring_images.labels)  # a checkpoint holds accuracies too
-    training = {name: value for name, value in settings.items() if name not in ONLY_WATCH}
-    training["callbacks"] = [callback for callback in settings["callbacks"] if _steers_training(callback)]
-    guide = (used := _guide(module, settings)) and (used.model.describe() or used.model)
-    return identity(type(module), dict(module.hparams), guide, method, model, images, training)
-
-
-def _steers_training(callback: L.Callback) -> bool:
-    """Whether the callback keeps state or takes part in the loss. Any other is taken only to watch."""
-    base = State if isinstance(callback, State) else L.Callback
-    hooks = [name for name in ("state_dict", "reset", "before_loss", "after_loss") if hasattr(base, name)]
-    active = any(getattr(type(callback), name) is not getattr(base, name) for name in hooks)
-    return isinstance(callback, GradientAccumulationScheduler) or (
-        active and not isinstance(callback, Checkpoint | Timer)
-    )
-
-
-def _outputs(trainer: L.Trainer, module: Method, data: DomainDataModule) -> Outputs:
-    if trainer.num_devices * trainer.num_nodes > 1:
-        raise ValueError("adapt takes one device. For several, give the method and callbacks to your own Trainer.")
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*does not have many workers")  # images are decoded ahead, in threads
-        batches: Any = trainer.predict(module, data)
-    if not batches or not (outputs := Outputs.join(batches)).indices.equal(torch.arange(len(data.paths))):
-        raise ValueError("The Trainer did not predict every image. Check trainer_options and their callbacks.")
-    return outputs
-
-
-def _write_predictions(file: Path, module: Method, data: DomainDataModule, outputs: Outputs) -> None:
-    paths = data.paths
-    order = sorted(range(len(paths)), key=paths.__getitem__)
-    write_predictions(file, sorted(paths), outputs.logits[order], module.model.classes, module.open_set)
-
-
-def _notes(guard: CollapseGuard) -> list[str]:
-    if guard.cause is None:
-        return []
-    kept = f"the model of step {guard.sound_step}, the last sound one" if guard.sound_step else "the source model"
-    return [f"Adaptation collapsed: {guard.cause}. These results are from {kept}. A lower `lr` may help."]

@@ -4,16 +4,17 @@ import shutil
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
-MODEL, PREDICTIONS, REPORT = RESULTS = ("model.safetensors", "predictions.csv", "report.html")
+RESULTS = ("model.safetensors", "predictions.csv", "labels_used.csv", "to_label.csv", "report.html")
+MODEL, PREDICTIONS, LABELS_USED, TO_LABEL, REPORT = RESULTS
 UNFINISHED = ".unfinished"
 
 
-def refuse_replacing(files: Iterable[Path], overwrite: bool) -> None:
+def refuse_replacing(files: Iterable[Path], overwrite: bool, advice: str = "") -> None:
     for file in files:
         if file.is_dir():
             raise IsADirectoryError(f"{file} is a folder, where a file must go. Choose another `out`.")
         if file.exists() and not overwrite:
-            raise FileExistsError(f"{file} exists. Choose another `out`, or pass overwrite=True.")
+            raise FileExistsError(f"{file} exists. Choose another `out`, or pass overwrite=True.{advice}")
 
 
 class Workshop:

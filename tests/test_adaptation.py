@@ -25,7 +25,7 @@ from sfda_lightning.testing.toys import CLASSES, AfterStep, FixedViews, differin
 from tests.toy_guide import MeanColour, toy_guide
 from tests.wandb_files import OfflineRun, offline_logger
 
-RESULTS = {"model.safetensors", "predictions.csv", "report.html"}
+RESULTS = {"model.safetensors", "predictions.csv", "to_label.csv", "report.html"}
 
 
 def run(images, out, model=None, callbacks=(), trainer=(), **options):
@@ -44,14 +44,6 @@ def out(tmp_path):
     return tmp_path / "out"
 
 
-@pytest.fixture
-def no_report(monkeypatch):
-    """Figures take most of a toy run's time."""
-    monkeypatch.setattr("sfda_lightning.adaptation.Report.__init__", lambda *_: None)
-    monkeypatch.setattr("sfda_lightning.adaptation.Report.html", lambda _: "")
-    monkeypatch.setattr("sfda_lightning.adaptation.Report.notes", [], raising=False)
-
-
 @pytest.mark.parametrize("method", [None, SHOT, AaD, CRCo, EBPR])
 def test_it_writes_a_model_that_gives_its_predictions(photos, out, method):
     (photos / "000.png").rename(photos / "é, <b>.png")
@@ -60,7 +52,7 @@ def test_it_writes_a_model_that_gives_its_predictions(photos, out, method):
     assert {path.name for path in out.iterdir()} == RESULTS
     assert [row.path for row in read_predictions(out / "predictions.csv")] == sorted(p.name for p in photos.iterdir())
     predict(out / "model.safetensors", photos, out / "again.csv")
-    assert (out / "again.csv").read_text() == (out / "predictions.csv").read_text()
+    assert read_predictions(out / "again.csv") == read_predictions(out / "predictions.csv")
     assert differing(source, toy_model().state_dict()) == [] == result.notes
     assert differing(source, result.model.state_dict())
 
@@ -266,7 +258,7 @@ def full_disk(*_):
 def test_a_full_disk_costs_neither_the_new_model_nor_an_earlier_result(photos, out, no_report, monkeypatch):
     def fail(**options):
         with monkeypatch.context() as patch, pytest.raises(OSError, match=r"(?s)report\.html: No space.*adapted model"):
-            patch.setattr("sfda_lightning.adaptation.Report.html", full_disk)
+            patch.setattr("sfda_lightning.jobs.Report.html", full_disk)
             run(photos, out, **options)
 
     fail()
@@ -354,7 +346,7 @@ def test_a_collapse_gives_the_source_model_and_says_so(photos, out, lr):
 
 
 def test_a_fault_in_the_report_does_not_cost_the_model(photos, out, monkeypatch):
-    monkeypatch.setattr("sfda_lightning.adaptation.Report", lambda *_: 1 / 0)
+    monkeypatch.setattr("sfda_lightning.jobs.Report.html", lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         run(photos, out)
     assert {path.name for path in out.iterdir()} == RESULTS - {"report.html"}

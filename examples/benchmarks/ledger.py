@@ -1,6 +1,7 @@
 """One CSV file of measurements, which several processes may add to, and the tables that it gives."""
 
 import csv
+import operator
 from collections import defaultdict
 from statistics import fmean
 from typing import NamedTuple
@@ -9,6 +10,8 @@ from filelock import FileLock
 
 from sfda_lightning.spreadsheets import from_cell, write_csv
 from sfda_lightning.tables import markdown_table
+
+OUTCOMES = ("better", "cannot tell yet", "worse")
 
 
 class Job(NamedTuple):
@@ -33,10 +36,12 @@ class Result(NamedTuple):
     later: str  # on the tree's domain "later", if it has one
     uneven: int
     noted: int
+    needs_labels: str = ""  # by adapt's verdict without labels
+    verdict: str = ""  # with the rows of to_label.csv that check
 
 
 def _typed(kind, line):
-    return kind(**{name: cast(from_cell(line[name])) for name, cast in kind.__annotations__.items()})
+    return kind(**{name: cast(from_cell(line[name])) for name, cast in kind.__annotations__.items() if name in line})
 
 
 def read(path):
@@ -71,6 +76,18 @@ def table(results, rows, by_case=False):
             counts = (f"{sum(map(holds, of_row(results, row)))} of {len(of_row(results, row))}" for row in rows)
             cells.append([title, "", "", "", *counts, *[""] * len(later)])
     return markdown_table(cells, labels=2)
+
+
+def verdict_table(results):
+    """What the verdicts said of the runs that were truly better, no different and worse."""
+    runs = [it for it in results.values() if it.verdict]
+    truths = {"Better": operator.gt, "The same": operator.eq, "Worse": operator.lt}
+    cells = [["The run was", "Runs", *(f"“{it}”" for it in OUTCOMES), "No labels: “labels are needed”"]]
+    for title, holds in truths.items():
+        found = [it for it in runs if holds(it.after, it.before)]
+        said = [sum(it.verdict == outcome for it in found) for outcome in OUTCOMES]
+        cells.append([title, len(found), *said, sum(it.needs_labels == "1" for it in found)])
+    return markdown_table(cells, labels=1)
 
 
 def of_row(results, row):

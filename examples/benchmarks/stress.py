@@ -5,6 +5,7 @@
 
 Each case is a flat folder, under names that say nothing. The rows "names" and "labels" train nothing: they score the
 guide's reading of the class names, and the consensus. They are worked out afresh each time, from cached outputs.
+The rows "30-..." give `adapt` 30 of the data set's own labels, and score the other images.
 Results go to OUT/stress.csv as they come. A training that is there is skipped, so use a new --out after a change.
 """
 
@@ -70,14 +71,18 @@ def measure(root, job, source, guide, out):
             name = hashlib.sha256(file.relative_to(root).as_posix().encode()).hexdigest()
             (flat / f"{name}{file.suffix}").symlink_to(file)
         data = ImageFolderDataModule(flat)
-        found = answer(job, model, data, guide, "open" if job.case in OPEN[1:] else "closed", out, Path(scratch))
-        before, after = (score(job.case, each, truth(data.files), len(classes)) for each in found[:2])
+        labels, names = truth(data.files), [*model.classes, None]
+        by_path = {path: names[label] for path, label in zip(data.paths, labels.tolist(), strict=True)}
+        setting = "open" if job.case in OPEN[1:] else "closed"
+        found = answer(job, model, data, guide, setting, out, Path(scratch), by_path)
+        rest = torch.tensor([path not in found.taught for path in data.paths])
+        before, after = (score(job.case, each[rest], labels[rest], len(classes)) for each in found[:2])
     later = ""
     if found.model and job.case == "whole target" and (root / "later").is_dir():
         data = domain(root, "later", labels=False)
         outputs = Outputs.join(trainer(model).predict(Method(found.model), data))
         later = score(job.case, outputs.predictions, truth(data.files), len(classes))
-    return Result(len(files), before, after, str(later), int(found.uneven), int(found.noted))
+    return Result(len(files), before, after, str(later), int(found.uneven), int(found.noted), *found.verdicts)
 
 
 def main(arguments=None):
@@ -104,6 +109,7 @@ def main(arguments=None):
     add("--image-size", type=int)
     add("--source-epochs", type=int)
     add("--by-case", action="store_true", help="show the mean over the tasks")
+    add("--verdicts", action="store_true", help="show how often adapt's verdicts were right")
     add("--table-only", action="store_true", help="run nothing, and show the results that are there")
     args = parser.parse_args(arguments)
 
@@ -122,7 +128,7 @@ def main(arguments=None):
             results[job] = result
     if not results:
         parser.error("There is no result for these roots and tasks.")
-    print(ledger.table(results, args.rows, args.by_case))
+    print(ledger.verdict_table(results) if args.verdicts else ledger.table(results, args.rows, args.by_case))
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ from sfda_lightning.callbacks.bank import MemoryBank
 from sfda_lightning.callbacks.census import Census
 from sfda_lightning.callbacks.collapse import CollapseGuard
 from sfda_lightning.callbacks.frozen import FrozenLayers
+from sfda_lightning.callbacks.given import GivenLabels
 from sfda_lightning.callbacks.guide import Guide
 from sfda_lightning.callbacks.labels import CentroidLabels, Prototypes, PseudoLabels, SoftLabels
 from sfda_lightning.callbacks.queue import Queue
@@ -30,6 +31,7 @@ __all__ = [
     "FiniteGuard",
     "FixedStatistics",
     "FrozenLayers",
+    "GivenLabels",
     "Guide",
     "GuideUnavailableError",
     "History",

@@ -72,9 +72,11 @@ class CollapseGuard(Watcher):
         # The less confident half holds most mistakes, and so most of the classes that are not there.
         confident = self.source_confidences >= self.source_confidences.median()
         agreement = float((target.predictions == self.source_predictions)[confident].float().mean())
-        if agreement < self.min_agreement * self.best_agreement:
+        overruled = target.given is not None and not target.guided  # the reference has not heard the user's labels
+        if agreement < self.min_agreement * self.best_agreement and not overruled:
             return f"it kept only {agreement:.0%} of the more confident predictions that it started from"
-        counts = (target.predictions.bincount(), self.source_predictions[confident].bincount(), target.prior)
+        counts = [target.predictions.bincount(), self.source_predictions[confident].bincount(), target.prior]
+        counts += [target.labels.bincount()] if overruled and target.labels is not None else []
         spread, *expected = (float(effective_number(count)) for count in counts)
         if spread < self.min_spread * (least := min(*expected, self.best_spread)):
             return f"its predictions fell into about {spread:.0f} classes, from {least:.0f}"

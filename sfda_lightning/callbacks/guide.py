@@ -10,7 +10,7 @@ from torch import Tensor
 
 from sfda_lightning.fit.embeddings import EmbeddingCache
 from sfda_lightning.fit.state import Host, Reader
-from sfda_lightning.functional.consensus import Verdict, consensus
+from sfda_lightning.functional.consensus import Agreement, consensus
 from sfda_lightning.target import Assumptions, GuideModel, ImageTextGuide, Target, TimmGuide
 from sfda_lightning.target.guides import DINOV2_SMALL, SIGLIP2
 
@@ -39,6 +39,8 @@ class Guide(Reader):
     features: Tensor
     consensus: Tensor
     known: Tensor
+    doubt: Tensor
+    choices: Tensor
     note: str | None = None
     reads_names = True
 
@@ -88,7 +90,7 @@ class Guide(Reader):
             raise ValueError(f"The votes of the guide {type(self.model).__name__} are not finite. Check its weights.")
         self.model.release()
         stated = assumed.prior == "stated" or (assumed.prior == "uniform" and assumed.setting != "partial")
-        verdict = consensus(
+        agreed = consensus(
             target.logits,
             target.renormalised,
             self.features,
@@ -97,8 +99,10 @@ class Guide(Reader):
             allowed=target.present,
             prior=target.prior if stated else None,
             open_set=assumed.setting == "open",
+            given=target.given,
         )
-        self.consensus, self.known, self.note = verdict.labels, verdict.known, _note(verdict, assumed.names)
+        self.consensus, self.known, self.note = agreed.labels, agreed.known, _note(agreed, assumed.names)
+        self.doubt, self.choices = agreed.doubt, agreed.choices
 
     def fill(self, target: Target) -> Target:
         return replace(target, embeddings=self.features, consensus=self.consensus, known=self.known)
@@ -110,9 +114,9 @@ class Guide(Reader):
         return super().state_dict() | {"note": self.note}
 
 
-def _note(verdict: Verdict, names: list[str]) -> str | None:
-    if verdict.names_set_aside:
-        return f"The class names were set aside: {CAUSES[verdict.names_set_aside]}"
-    pairs = [f"{names[at]!r} and {names[other]!r}" for at, other in enumerate(verdict.swapped.tolist()) if other > at]
+def _note(agreed: Agreement, names: list[str]) -> str | None:
+    if agreed.names_set_aside:
+        return f"The class names were set aside: {CAUSES[agreed.names_set_aside]}"
+    pairs = [f"{names[at]!r} and {names[other]!r}" for at, other in enumerate(agreed.swapped.tolist()) if other > at]
     swapped = f"The source model and the guide swap {', '.join(pairs)}, so the source model told them apart."
     return f"{swapped} Check the order of the class names." if pairs else None

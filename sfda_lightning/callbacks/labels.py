@@ -8,6 +8,7 @@ from torch import Tensor
 
 from sfda_lightning.fit.state import Clock, Host, Reader
 from sfda_lightning.functional.clustering import class_centroids, nearest_centroid
+from sfda_lightning.functional.teaching import likeness, overruled
 from sfda_lightning.outputs import Outputs
 from sfda_lightning.target import Target, uneven
 
@@ -33,6 +34,14 @@ class PseudoLabels(Reader):
         self.labels, self.usable = target.predictions, target.known.clone()
         self.labels[target.known] = self.label(target.known_rows(), method)
         self.usable &= uneven.trusted(self.labels, target)
+        if target.given is not None and not target.guided:  # a guide's consensus has heard them
+            count = len(target.prior)
+            given = target.given.where(target.given < count, -1)
+            self.labels, earlier = (
+                overruled(self.labels, count, likeness(F.normalize(target.features)), given),
+                self.labels,
+            )
+            self.usable |= target.known & ((self.labels != earlier) | (given >= 0))
 
     def fill(self, target: Target) -> Target:
         return replace(target, labels=self.labels, usable=self.usable)
@@ -86,8 +95,9 @@ class Prototypes(CentroidLabels):
     def label(self, target: Target, method: Any = None) -> Tensor:
         if target.guided:
             return super().label(target)
-        self.centroids = class_centroids(target.features, target.probabilities, target.present)
-        return nearest_centroid(target.features, self.centroids)
+        centroids = class_centroids(target.features, target.probabilities, target.present)
+        self.centroids = centroids if target.given is None else None  # they would undo what the user's labels change
+        return nearest_centroid(target.features, centroids)
 
     def of(self, batch: Outputs) -> Tensor:
         return (

@@ -6,13 +6,11 @@ import torch
 from lightning import Trainer
 from lightning.pytorch.utilities import rank_zero_warn
 
-from sfda_lightning.data.batch import UNLABELLED
+from sfda_lightning.data.batch import UNKNOWN, UNLABELLED
 from sfda_lightning.distributed import make_equal
 from sfda_lightning.fit.state import State
 from sfda_lightning.functional.metrics import accuracies, class_accuracies, decide, order_note
 from sfda_lightning.outputs import Outputs
-
-UNKNOWN = "(unknown)"
 
 
 class Evaluation(State):

@@ -7,8 +7,8 @@ from lightning import LightningModule, Trainer
 from sfda_lightning import internals
 from sfda_lightning.fit.state import State
 
-# The guide, the census and the labeller fill in the description of the target, so each comes before its readers.
-FIRST = ("memory", "guide", "evaluation", "target_pass", "census", "statistics", "labels", "threshold")
+# The user's labels, the guide, the census and the labeller describe the target, so each comes before its readers.
+FIRST = ("memory", "given", "guide", "evaluation", "target_pass", "census", "statistics", "labels", "threshold")
 LAST = ("collapse_guard", "history", "report")  # these see what all the others have done
 
 

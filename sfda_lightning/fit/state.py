@@ -50,6 +50,10 @@ class State(Callback):
     def before_loss(self, step: Step) -> None:
         """See the global batch before the loss does."""
 
+    def terms(self, step: Step) -> dict[str, Tensor]:
+        """Named terms to add to the method's loss."""
+        return {}
+
     def after_loss(self, step: Step) -> None:
         """See the global batch after the loss has."""
 

@@ -20,7 +20,7 @@ from sfda_lightning.fit.state import Clock, Host, Reader, State, Watcher
 from sfda_lightning.outputs import Outputs
 from sfda_lightning.target import Target
 
-SMALLEST_BATCH = 32  # a smaller one's statistics are mostly noise
+SMALLEST_BATCH, LARGEST_BATCH = 32, 64  # a smaller one's statistics are mostly noise, and a larger may not fit
 WeightAveraging: Any = getattr(callbacks, "WeightAveraging", ())  # Lightning has it from 2.6
 
 
@@ -147,8 +147,8 @@ def _renormalised(method: Adapting) -> Tensor | None:
     if not (norms := [layer for layer in internals.batch_norms(method.model) if layer.track_running_stats]):
         return None
     (images, _), ranks = method.data.training_images, method.trainer.world_size
-    share = min(max(method.data.batch_size // ranks, SMALLEST_BATCH), len(images) // ranks)
+    share = min(max(method.data.batch_size, SMALLEST_BATCH), LARGEST_BATCH, len(images))  # alike on any devices
     order = torch.randperm(len(images), generator=torch.Generator().manual_seed(0))
-    padded = torch.cat([order, order[: -len(order) % (share * ranks)]])  # so that the last batch is full
+    padded = order[torch.arange(len(order) + -len(order) % (share * ranks)) % len(order)]  # so that each batch is full
     shares = padded.view(-1, ranks, share)[:, method.trainer.global_rank].tolist()
     return _run(method, (images[rows] for rows in shares), len(shares), norms).logits[order.argsort()]

@@ -8,6 +8,8 @@ from sfda_lightning.functional.losses import entropy
 
 CHUNK = 8192  # images scored against centroids or clusters at a time
 MOST_ENTROPY = 0.6
+NEIGHBOURS = 3
+CANDIDATES = 8192  # neighbours come from a sample of a larger target, so the cost grows with N and not N²
 
 
 def sum_by_group(values: Tensor, groups: Tensor, count: int) -> Tensor:
@@ -41,6 +43,15 @@ def nearest_neighbours(features: Tensor, indices: Tensor, count: int) -> Tensor:
     """For each of `indices`, the `count` other rows of the unit `features` that are nearest by cosine."""
     similarities = (features[indices] @ features.T).scatter_(-1, indices[..., None], -torch.inf)
     return similarities.topk(min(count, len(features) - 1)).indices
+
+
+def nearest_others(points: Tensor) -> Tensor:
+    """For each row, the `NEIGHBOURS` other rows with the largest dot product. A lone row is its own neighbour."""
+    rows = torch.arange(len(points), device=points.device)
+    sample = torch.randperm(len(points), generator=torch.Generator().manual_seed(0))[:CANDIDATES].to(points.device)
+    candidates, count = points[sample].T, max(1, min(NEIGHBOURS, len(sample) - 1))
+    products = ((points[at] @ candidates).masked_fill_(at[:, None] == sample, -torch.inf) for at in rows.split(1024))
+    return torch.cat([sample[each.topk(count).indices] for each in products])
 
 
 def known_by_itself(logits: Tensor) -> Tensor:

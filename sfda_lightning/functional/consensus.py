@@ -7,17 +7,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from sfda_lightning.functional.clustering import nearest_others
 from sfda_lightning.functional.priors import severely_shifted
+from sfda_lightning.functional.teaching import likeness, overruled, taught_evidence
 
 NAME_WEIGHT, CENTROID_WEIGHT, NEIGHBOUR_WEIGHT, SHARE_WEIGHT = 0.7, 45.0, 6.0, 0.6  # the source model's is 1
-ROUNDS, NEIGHBOURS = 10, 3
+ROUNDS = 10
 FEATURE_WEIGHT = 0.3  # of the source model's features beside the guide's, in the search for neighbours
 OWN_SHARE = 0.3  # what the model's own statistics keep where the target's are better, in case that choice is wrong
 FULL_CLASS = 10  # in a class with fewer images, likeness counts for less
 MEANINGFUL_MARGIN, KNOWN_MARGIN = 1.5, 2.5  # logits by which the best name beats the generic captions
 CLEAR_CERTAINTY, LEAST_CERTAINTY = 0.4, 0.2  # 1 is a sure class and 0 an even guess
 RANK_POWER, MISREAD_SHARE, CLEAR_ODDS = 5, 0.1, 2.0
-CANDIDATES, CHUNK = 8192, 1024  # neighbours come from a sample of a larger target, so the cost grows with N and not N²
 
 
 class Votes(NamedTuple):
@@ -27,13 +28,15 @@ class Votes(NamedTuple):
     generic: Tensor
 
 
-class Verdict(NamedTuple):
+class Agreement(NamedTuple):
     """What the witnesses agree on."""
 
     labels: Tensor  # N x K probabilities
     known: Tensor  # N; all true in a closed set
     names_set_aside: Literal["meaningless", "contradicted"] | None
     swapped: Tensor  # K; for each class whose name seems exchanged with another's, that class, and otherwise -1
+    doubt: Tensor  # N; the chance that an image's label differs from what the evidence on that image alone says
+    choices: Tensor  # the class that the source model gives each image, and in a second row the names', if they count
 
 
 @torch.no_grad()
@@ -47,7 +50,8 @@ def consensus(
     allowed: Tensor | None = None,
     prior: Tensor | None = None,
     open_set: bool = False,
-) -> Verdict:
+    given: Tensor | None = None,
+) -> Agreement:
     """Soft labels for a whole target.
 
     Args:
@@ -59,6 +63,7 @@ def consensus(
         allowed: For each class, whether it may get an image. None is all.
         prior: The classes' shares, if they are known. A class with a share of 0 gets no image.
         open_set: Whether images may belong to none of the classes.
+        given: Labels that overrule the witnesses: each image's class, K for an unknown image, or else -1.
     """
     with torch.autocast(logits.device.type, enabled=False):
         labels = torch.zeros_like(logits, dtype=torch.float32)
@@ -98,24 +103,50 @@ def consensus(
             certainty = _certainty(source, neighbours)  # under a large shift it is low on known images too
             known = certainty >= (certainty.quantile(0.75) / 2).clamp(max=LEAST_CERTAINTY)
 
-        soft = (source + NAME_WEIGHT * names).softmax(1)
+        taught = torch.full_like(known, -1, dtype=torch.long)
+        alike = points if given is None else likeness(joint, neighbours)
+        if given is not None:
+            taught = torch.where((given >= 0) & (given < len(swapped)), torch.searchsorted(present, given), -1)
+            if open_set:
+                known = overruled(known.long(), 2, alike, given.where(given < 0, (taught >= 0).long())).bool()
+
+        evidence = source + NAME_WEIGHT * names
+        soft = evidence.softmax(1)
         if known.sum() > 1 and len(present) > 1:
             neighbours = neighbours if known.all() else nearest_others(joint[known])
-            soft[known] = _agree(source[known], names[known], points[known], neighbours, shares)
-        return Verdict(labels.index_copy_(1, present, soft), known, set_aside, swapped)
+            evidence[known], centred = _unbiased(source[known], names[known], points[known], neighbours, shares)
+            soft[known] = refine(evidence[known], centred, neighbours, shares)
+            if (taught >= 0).any():
+                evidence[known] = taught_evidence(evidence[known], soft[known], alike[known], taught[known])
+                soft[known] = refine(evidence[known], centred, neighbours, shares, taught[known])
+        soft = _fixed(soft, taught)
+        doubt = (1 - (evidence.softmax(1) * soft).sum(1)).masked_fill(taught >= 0, 0)
+        choices = [source] if votes is None or set_aside else [source, names]
+        chosen = present[torch.stack([each.argmax(1) for each in choices])]
+        return Agreement(labels.index_copy_(1, present, soft), known, set_aside, swapped, doubt, chosen)
 
 
-def _agree(source: Tensor, names: Tensor, points: Tensor, neighbours: Tensor, shares: Tensor | None) -> Tensor:
-    """What all images share is bias in an even target, and the class itself in a target of one class."""
+def _unbiased(
+    source: Tensor, names: Tensor, points: Tensor, neighbours: Tensor, shares: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """The evidence and the points. What all images share is bias in an even target, and the class in one of one."""
     found = refine(source + NAME_WEIGHT * names, points, neighbours).mean(0) if shares is None else shares
     evenness = (torch.special.entr(found).sum().exp() - 1) / (len(found) - 1)
     names, points = names - evenness * names.mean(0), F.normalize(points - evenness * points.mean(0), dim=1)
-    return refine(source + NAME_WEIGHT * names, points, neighbours, shares)
+    return source + NAME_WEIGHT * names, points
 
 
-def refine(evidence: Tensor, points: Tensor, neighbours: Tensor, shares: Tensor | None = None) -> Tensor:
+def _fixed(labels: Tensor, given: Tensor | None) -> Tensor:
+    if given is not None:
+        labels[given >= 0] = F.one_hot(given[given >= 0], labels.shape[1]).to(labels)
+    return labels
+
+
+def refine(
+    evidence: Tensor, points: Tensor, neighbours: Tensor, shares: Tensor | None = None, given: Tensor | None = None
+) -> Tensor:
     """Rounds in which each image's `evidence` is joined by class centroids, its neighbours and the class shares."""
-    labels = evidence.softmax(1)
+    labels = _fixed(evidence.softmax(1), given)
     for _ in range(ROUNDS):
         # An image is taken out of every centroid before it is compared with it, or it would confirm its own label.
         sums, others = labels.T @ points, (labels.sum(0) - labels).clamp_(min=0)
@@ -127,16 +158,8 @@ def refine(evidence: Tensor, points: Tensor, neighbours: Tensor, shares: Tensor 
         support += SHARE_WEIGHT * ((labels.mean(0) if shares is None else shares) + 1e-4).log()
         trust = ((labels * others).sum(1, keepdim=True) / FULL_CLASS).clamp(max=1)
         labels = F.threshold((evidence + trust * support).softmax(1), 1e-12, 0)  # subnormal floats are slow
+        labels = _fixed(labels, given)
     return labels
-
-
-def nearest_others(points: Tensor) -> Tensor:
-    """For each row, the `NEIGHBOURS` other rows with the largest dot product. A lone row is its own neighbour."""
-    rows = torch.arange(len(points), device=points.device)
-    sample = torch.randperm(len(points), generator=torch.Generator().manual_seed(0))[:CANDIDATES].to(points.device)
-    candidates, count = points[sample].T, max(1, min(NEIGHBOURS, len(sample) - 1))
-    products = ((points[at] @ candidates).masked_fill_(at[:, None] == sample, -math.inf) for at in rows.split(CHUNK))
-    return torch.cat([sample[each.topk(count).indices] for each in products])
 
 
 def support_for_order(source: Tensor, names: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sfda_lightning.callbacks import Census, EMATeacher, Guide, TargetPass
+from sfda_lightning.callbacks import Census, EMATeacher, GivenLabels, Guide, TargetPass
 from sfda_lightning.data import Batch
 from sfda_lightning.distributed import gather
 from sfda_lightning.fit import trainers
@@ -33,6 +33,7 @@ class Method(ClassifierModule):
         options: See `ClassifierModule`.
     """
 
+    default_batch_size = 64  # in `adapt`
     student_views: tuple[str, ...] = ("weak",)
     teacher_views: tuple[str, ...] = ()  # these need an `EMATeacher`
 
@@ -94,7 +95,9 @@ class Method(ClassifierModule):
     def _run_description(self) -> dict[str, Any]:
         guide = self.states.get("guide")
         read = [guide.arguments | {"weights": None}, self.assumptions.names] if isinstance(guide, Guide) else None
-        return super()._run_description() | checkpoints.plain({"guide": read})
+        given = self.states.get("given")
+        taught = given.fingerprint if isinstance(given, GivenLabels) else None
+        return super()._run_description() | checkpoints.plain({"guide": read, "labels": taught})
 
     def loss(self, step: Step) -> dict[str, Tensor]:
         """The named terms whose sum is the loss of the global batch. This runs in fp32, and each term is logged."""
@@ -111,6 +114,7 @@ class Method(ClassifierModule):
                 for state in self.states.values():
                     state.before_loss(step)
             terms = self.loss(step)
+            terms |= {name: term for state in self.states.values() for name, term in state.terms(step).items()}
             with torch.no_grad():
                 for state in self.states.values():
                     state.after_loss(step)

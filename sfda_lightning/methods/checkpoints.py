@@ -89,7 +89,9 @@ def refuse_other_run(saved: dict[str, Any], current: dict[str, Any]) -> None:
         "images": "on a different set of images",
         "roles": f"with the callbacks {saved['roles']}, where this run has {current['roles']}",
         "guide": "with another guide or other descriptions",
+        "labels": "with other labels",
     }
+    saved = {"labels": None} | saved
     for key, cause in causes.items():
         if saved.get(key, current.get(key)) != current.get(key):  # format 1 does not name its guide
             raise ValueError(

@@ -36,7 +36,7 @@ class Consensus(Method):
         options: See `Method`.
     """
 
-    default_epochs = 10
+    default_epochs, default_batch_size = 10, 32
 
     def __init__(
         self,

@@ -1,15 +1,15 @@
 """Two models' answers about the same images."""
 
 import io
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from PIL import Image
 from torch import Tensor
 
-from sfda_lightning.data.batch import UNLABELLED
+from sfda_lightning.data.batch import UNKNOWN, UNLABELLED
 from sfda_lightning.data.cache import LabelledImages
-from sfda_lightning.fit.evaluation import UNKNOWN
+from sfda_lightning.data.given import Label
 from sfda_lightning.functional.metrics import OpenSet, decide
 from sfda_lightning.outputs import Outputs
 from sfda_lightning.reporting.blocks import Card, readable
@@ -37,7 +37,10 @@ class Answers:
 
 
 class Comparison:
-    """The images, their labels where they have any, and the answers `before` and `after` adaptation."""
+    """The images, their labels where they have any, and the answers `before` and `after` adaptation.
+
+    A label in `given` replaces the data's own. Images that were `taught` do not count as `labelled`.
+    """
 
     def __init__(
         self,
@@ -47,6 +50,7 @@ class Comparison:
         open_set: OpenSet,
         before: Outputs,
         after: Outputs,
+        given: Mapping[str, Label] | None = None,
     ) -> None:
         self.images, self.paths, self.open_set = images, paths, open_set
         self.classes = [readable(name) for name in classes]
@@ -54,16 +58,20 @@ class Comparison:
         self.before = Answers(before, "before", len(images), len(classes), open_set)
         self.after = Answers(after, "after", len(images), len(classes), open_set)
         self.changed = self.before.predictions != self.after.predictions
-        self.labels = images.labels
-        self.labelled = self.labels != UNLABELLED
+        self.labels, self.taught = images.labels, torch.zeros(len(images), dtype=torch.bool)
+        numbers = {UNKNOWN: len(classes)} | {name: at for at, name in enumerate(classes)}
+        for at, label in enumerate(map(given.get, paths) if given else ()):
+            if label:
+                self.labels[at], self.taught[at] = numbers[label.name], label.use == "teach"
+        self.labelled = (self.labels != UNLABELLED) & ~self.taught
+        self.shown = torch.ones_like(self.taught)  # whether the page may show an image's predictions
 
     def __len__(self) -> int:
         return len(self.images)
 
-    def card(self, at: int) -> Card:
+    def card(self, at: int, side: int = THUMBNAIL) -> Card:
         image = Image.fromarray(self.images[[at]].images[0].permute(1, 2, 0).numpy())
-        image.thumbnail((THUMBNAIL, THUMBNAIL))
-        image.save(jpeg := io.BytesIO(), "JPEG", quality=85)
+        image.thumbnail((side, side))
         return Card(
             position=at,
             path=readable(self.paths[at]),
@@ -71,9 +79,14 @@ class Comparison:
             before_confidence=float(self.before.confidences[at]),
             after=self.names[self.after.predictions[at]],
             after_confidence=float(self.after.confidences[at]),
-            label=self.names[self.labels[at]] if self.labelled[at] else None,
-            jpeg=jpeg.getvalue(),
+            label=self.names[self.labels[at]] if self.labels[at] != UNLABELLED else None,
+            jpeg=as_jpeg(image),
         )
+
+
+def as_jpeg(image: Image.Image) -> bytes:
+    image.save(jpeg := io.BytesIO(), "JPEG", quality=85, optimize=True)
+    return jpeg.getvalue()
 
 
 def sample(chosen: Tensor, count: int) -> Tensor:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from sfda_lightning.fit.evaluation import UNKNOWN
+from sfda_lightning.data.batch import UNKNOWN
 from sfda_lightning.functional.metrics import OpenSet, decide
 from sfda_lightning.spreadsheets import from_cell, write_csv
 
@@ -27,9 +27,11 @@ def write_predictions(
     logits: Tensor,
     classes: Sequence[str],
     open_set: OpenSet = False,
+    before: Tensor | None = None,
 ) -> None:
     """Write `path,class,confidence` for every image, atomically. The confidence is the highest class probability.
 
+    With `before`, the source model's logits, a fourth column has its class.
     A name that a spreadsheet would run gets a leading apostrophe, and a byte that is not UTF-8 is written as `\\udcXX`.
     """
     if logits.shape != (len(paths), len(classes)):
@@ -43,15 +45,26 @@ def write_predictions(
             f"The logits of {len(broken)} image(s), such as {paths[broken[0]]!r}, are not finite. Check the weights."
         )
     names = [*classes, UNKNOWN]
-    answers = zip(paths, decide(logits, open_set).tolist(), confidences.tolist(), strict=True)
-    rows = [(os.fspath(image), names[at], f"{confidence:.6f}") for image, at, confidence in answers]
-    write_csv(path, [("path", "class", "confidence"), *rows])
+    columns = {
+        "path": map(os.fspath, paths),
+        "class": (names[at] for at in decide(logits, open_set).tolist()),
+        "confidence": (f"{confidence:.6f}" for confidence in confidences.tolist()),
+    }
+    if before is not None:
+        columns["before"] = (names[at] for at in decide(before.float(), open_set).tolist())
+    write_csv(path, [columns, *zip(*columns.values(), strict=True)])
 
 
 def read_predictions(path: str | os.PathLike[str]) -> list[Prediction]:
     """The rows of a file from `write_predictions`, with the exact names that it was given."""
+    rows = read_columns(path, ["path", "class", "confidence"])
+    return [Prediction(image, name, float(confidence)) for image, name, confidence in rows]
+
+
+def read_columns(path: str | os.PathLike[str], names: Sequence[str]) -> list[list[str]]:
+    """Each row's cells in the columns `names`, from a file that this library wrote."""
     with Path(path).open(encoding="utf-8-sig", newline="") as file:
         rows = csv.DictReader(file)
-        if not {"path", "class", "confidence"} <= set(rows.fieldnames or ()):
-            raise ValueError(f"{path} needs the comma-separated columns path, class and confidence.")
-        return [Prediction(from_cell(row["path"]), from_cell(row["class"]), float(row["confidence"])) for row in rows]
+        if not set(names) <= set(rows.fieldnames or ()):
+            raise ValueError(f"{path} needs the comma-separated columns {', '.join(names[:-1])} and {names[-1]}.")
+        return [[from_cell(row[name]) for name in names] for row in rows]

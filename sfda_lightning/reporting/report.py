@@ -1,10 +1,11 @@
 """The report of one adaptation."""
 
-import base64
 import json
 import os
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
+
+import torch
 
 from sfda_lightning.data import DomainDataModule
 from sfda_lightning.files import atomic
@@ -12,6 +13,10 @@ from sfda_lightning.functional.metrics import order_note
 from sfda_lightning.outputs import Outputs
 from sfda_lightning.reporting.blocks import readable
 from sfda_lightning.reporting.comparison import Comparison
+from sfda_lightning.reporting.questions import questions
+from sfda_lightning.reporting.signs import verdict
+from sfda_lightning.rounds import rows_of
+from sfda_lightning.spreadsheets import to_cell
 
 if TYPE_CHECKING:
     from lightning.pytorch.loggers import WandbLogger
@@ -49,11 +54,24 @@ class Report:
             images, paths, scored_paths = *data.training_images, paths
             if paths != scored_paths:
                 notes.append("These are the training images. Only the validation curves are about the held-out ones.")
-        both = Comparison(images, paths, method.model.classes, method.open_set, before, after)
-        if note := getattr(method.states.get("guide"), "note", None):
+        guide: Any = method.states.get("guide")
+        given = getattr(method.states.get("given"), "found", {})
+        both = Comparison(images, paths, method.model.classes, method.open_set, before, after, given)
+        if note := getattr(guide, "note", None):
             notes.append(note)
-        if note := order_note(both.before.outputs.predictions, both.labels, both.classes):
+        if note := order_note(both.before.outputs.predictions[both.labelled], both.labels[both.labelled], both.classes):
             notes.append(note)
+        self.guide = guide and readable(str(guide.arguments.get("name", type(guide.model).__name__)))
+        guide = guide if hasattr(guide, "doubt") else None  # no step may have run
+        self.verdict = verdict(
+            both, method.assumptions.shares, guide if paths == data.training_paths else None, bool(notes)
+        )
+        self.questions = questions(both, data.training_images, guide, given)
+        checking = {question.exact_path for question in self.questions if question.use == "check"}
+        both.shown = torch.tensor([path not in checking for path in paths])
+        self.names = both.names
+        self.class_cells = [to_cell(name) for name in (*method.model.classes, *both.names[len(both.classes) :])]
+        self.earlier_labels = [[to_cell(cell) for cell in row] for row in rows_of(given)]
         self.model, self.image_count, self.labelled_count = method.model, len(both), int(both.labelled.sum())
         self.notes = [readable(note) for note in notes]
         self.config = {
@@ -76,17 +94,9 @@ class Report:
 
     def html(self) -> str:
         """The whole page, with its thumbnails inside."""
-        import jinja2
+        from sfda_lightning.reporting.page import render
 
-        templates = jinja2.Environment(
-            loader=jinja2.PackageLoader(__package__, "."),
-            autoescape=True,
-            undefined=jinja2.StrictUndefined,
-            trim_blocks=True,
-            lstrip_blocks=True,
-        )
-        templates.filters |= {"base64": lambda data: base64.b64encode(data).decode(), "shown_as": _shown_as}
-        return templates.get_template("report.html.jinja").render(report=self)
+        return render(self)
 
     def write(self, path: str | os.PathLike[str]) -> None:
         """Write one HTML file that needs nothing else, atomically."""
@@ -100,10 +110,6 @@ class Report:
         """
         from sfda_lightning.reporting.wandb_run import log_model, log_sections, log_summary
 
-        log_summary(logger, self.config, self.summary, self.notes)
+        log_summary(logger, self.config, self.summary, self.notes, self.verdict)
         log_sections(logger, self.sections, self.html() if images else None)
         log_model(logger, self.model, self.config["method"])
-
-
-def _shown_as(value: float, kind: str) -> str:
-    return format(value, {"count": ",", "share": ".1%", "number": ".2f" if value < 100 else ".0f"}[kind])

@@ -12,7 +12,7 @@ from sfda_lightning.functional.priors import severely_shifted
 from sfda_lightning.outputs import Outputs
 
 Setting = Literal["closed", "partial", "open"]
-PER_IMAGE = ("indices", "features", "logits", "known", "renormalised", "embeddings", "consensus", "labels", "usable")
+PER_IMAGE = (*Outputs._fields, "known", "renormalised", "given", "embeddings", "consensus", "labels", "usable")
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Assumptions:
 class Target:
     """Every target image's eval-mode outputs, and what is believed of them. It is the same on all processes.
 
-    The shared pass fills in the first fields. The guide, the census and the labeller then add theirs, in that order.
+    The shared pass fills in the first fields. The user's labels, the guide, the census and the labeller follow in turn.
 
     Args:
         indices: Each image's row in the data set.
@@ -52,6 +52,7 @@ class Target:
         source_statistics: From the census: whether BatchNorm should keep the source's statistics.
         seed: The fit's seed.
         renormalised: The logits under the target's own BatchNorm statistics, where a reader has asked for them.
+        given: From the user, if any label teaches: each image's class, K for an unknown image, or else -1.
         embeddings: From the guide, if there is one: its unit features.
         consensus: From the guide: each image's probabilities by all the witnesses together.
         labels: From the labeller, if there is one: the pseudo-labels.
@@ -68,6 +69,7 @@ class Target:
     source_statistics: bool = False
     seed: int = 0
     renormalised: Tensor | None = None
+    given: Tensor | None = None
     embeddings: Tensor | None = None
     consensus: Tensor | None = None
     labels: Tensor | None = None

@@ -55,7 +55,8 @@ def known_images(target: Target) -> Tensor:
     if target.guided and target.assumptions.rejection == "per-image":
         return target.known
     known = known_by_entropy(target.logits)
-    return known | known_by_itself(target.logits) if target.assumptions.rejection == "per-image" else known
+    known = known | known_by_itself(target.logits) if target.assumptions.rejection == "per-image" else known
+    return known if target.given is None else known.where(target.given < 0, target.given < len(target.prior))
 
 
 def estimated_shares(target: Target) -> Tensor:

@@ -58,7 +58,7 @@ def test_neighbours_match_the_full_matrix(chunk, monkeypatch):
 
 
 def test_a_large_target_finds_neighbours_in_a_sample(monkeypatch):
-    monkeypatch.setattr(module, "CANDIDATES", 80)
+    monkeypatch.setattr("sfda_lightning.functional.clustering.CANDIDATES", 80)
     truth, _, embeddings, _ = target()
     neighbours = nearest_others(F.normalize(embeddings))
     assert len(neighbours.unique()) <= 80 and (truth[neighbours] == truth[:, None]).all()
