@@ -2,6 +2,8 @@
 
 from collections.abc import Collection, Iterable
 from contextlib import suppress
+from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,12 +17,8 @@ from sfda_lightning.data.display import in_srgb, upright
 from sfda_lightning.data.samples import DEEP_FORMATS, Samples, read_samples
 from sfda_lightning.models.preprocessing import Preprocessing
 
-try:  # the "heic" extra, which is newer but bundles a GPL encoder
-    from pillow_heif import register_heif_opener
-except ImportError:
-    from pi_heif import register_heif_opener
-
-register_heif_opener()
+# pillow-heif, the extra "heic", is the newer of the two, but bundles a GPL encoder.
+import_module("pillow_heif" if find_spec("pillow_heif") else "pi_heif").register_heif_opener()
 
 MAX_PIXELS = 80_000_000
 DRAFT_PIXELS = 1_000_000  # a larger JPEG is decoded at a reduced scale

@@ -45,7 +45,8 @@ def as_datamodule(
         return source
     options = {"labels": stage != "predict"} | {name: value for name, value in options.items() if value is not None}
     if isinstance(source, str | os.PathLike):
-        return ImageFolderDataModule(Path(source), **{"batch_size": usual_batch_size} | options)
+        options.setdefault("batch_size", usual_batch_size)
+        return ImageFolderDataModule(Path(source), **options)
     if _is_datamodule(source):
         stage = next((it for it in (stage, *STAND_INS) if _defines(source, it)), stage)
         source.prepare_data()

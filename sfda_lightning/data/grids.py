@@ -57,13 +57,11 @@ def cell_text(value: Any) -> str:
     return "" if value is None else str(value)
 
 
+def trimmed(cells: list[str]) -> list[str]:
+    """A row without the empty cells at its end."""
+    return cells[: max((at + 1 for at, cell in enumerate(cells) if cell), default=0)]
+
+
 def _grid(rows: list[list[Any]], start: int) -> Grid:
-    numbered = enumerate((_trimmed(list(map(cell_text, row))) for row in rows), start)
-    return [(number, row) for number, row in numbered if row]
-
-
-def _trimmed(cells: list[str]) -> list[str]:
-    cells = [cell.strip() for cell in cells]
-    while cells and not cells[-1]:
-        cells.pop()
-    return cells
+    numbered = enumerate(([cell_text(cell).strip() for cell in row] for row in rows), start)
+    return [(number, row) for number, row in numbered if any(row)]

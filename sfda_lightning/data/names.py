@@ -39,7 +39,7 @@ class Spellings:
         self.names = dict.fromkeys(names)
         self._alike: dict[str, list[str]] = {}
         for name in self.names:
-            self._alike.setdefault(normalised(name.strip()), []).append(name)
+            self._alike.setdefault(_loosely(name), []).append(name)
 
     def find(self, text: str) -> str | None:
         """None unless just one name fits. An exact match wins."""
@@ -58,12 +58,12 @@ class Spellings:
         return f"there is no {kind} {text[:200]!r}. The nearest is {self._nearest(text[:200])!r}."
 
     def _fitting(self, text: str) -> list[str]:
-        alike = self._alike.get(normalised(text.strip()), [])
+        alike = self._alike.get(_loosely(text), [])
         return [name for name in alike if name.strip() == text.strip()] or alike or self.same_number(text)
 
     def _nearest(self, text: str) -> str:
         # A slip leaves the start or the end of a name as it was, so difflib need see only a few of them.
-        key, near = normalised(text), set()
+        key, near = _loosely(text), set()
         for step, ordered in self._sorted.items():
             at = bisect(ordered, key[::step])
             reach = NEIGHBOURS if len(ordered) > 20 * NEIGHBOURS else len(ordered)
@@ -81,6 +81,10 @@ class Spellings:
             if (value := _value(name)) is not None:
                 names.setdefault(value, []).append(name)
         return names
+
+
+def _loosely(name: str) -> str:
+    return normalised(" ".join(name.split()))  # pasted text has stray and non-breaking spaces
 
 
 def _value(text: str) -> float | None:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from sfda_lightning.data.files import IMAGE_SUFFIXES, is_image, is_junk
-from sfda_lightning.data.grids import FRAMES, WORKBOOKS, Grid, delimited, read_grids, read_text
+from sfda_lightning.data.grids import FRAMES, WORKBOOKS, Grid, delimited, read_grids, read_text, trimmed
 from sfda_lightning.data.names import examples
 from sfda_lightning.models.names import normalised
 from sfda_lightning.spreadsheets import from_cell
@@ -30,7 +30,7 @@ _OTHER_COLUMN = re.compile(
     r"(split|fold|set|subset|partition|(image[ _]?)?id|index|width|height|unnamed: \d+)?", re.IGNORECASE
 )
 _NUMBERS = re.compile(r"[-+.\d]+(\s+[-+.\d]+)+")
-_ONE_HOT = {"0": False, "0.0": False, "false": False, "1": True, "1.0": True, "true": True}
+_ONE_HOT = {"": False, "0": False, "0.0": False, "false": False, "1": True, "1.0": True, "true": True}
 _TOP = 20  # rows in which the header is looked for, since a title may stand above it
 _OURS = ("path", "class", "use")  # the columns of to_label.csv
 _ADVICE = "Name just one of them 'path' and one 'label', or give ImageListDataModule path_column= and label_column=."
@@ -87,7 +87,9 @@ def _sheet_rows(file: Path, columns: Columns) -> list[Row]:
         raise ValueError(f"{file} has the sheets {examples(list(tables or grids))}. Save the one that you mean as CSV.")
     if tables:
         return _table_rows(file, tables.popitem()[1], columns, "\t")
-    return _list_rows(file, [(number, "\t".join(row)) for grid in grids.values() for number, row in grid], columns)
+    return _list_rows(
+        file, [(number, "\t".join(trimmed(row))) for grid in grids.values() for number, row in grid], columns
+    )
 
 
 def _list_rows(file: Path, lines: list[tuple[int, str]], columns: Columns) -> list[Row]:
@@ -110,12 +112,15 @@ def _list_rows(file: Path, lines: list[tuple[int, str]], columns: Columns) -> li
 
 
 def _table_rows(file: Path, grid: Grid, columns: Columns, delimiter: str) -> list[Row]:
-    (_, names), *body = grid
-    path, labels, use = _choose(file, names, columns)
+    (_, header), *body = grid
+    path, labels, use = _choose(file, names := trimmed(header), columns)
+    if isinstance(labels, int):  # a column with no name then holds only notes
+        names = header
     cells = {}
     for number, row in body:
         if _is_comment(row[0]) and (use is None or not is_image(row[0])):
             continue
+        row = trimmed(row)
         if path == 0 and (len(row) > len(names) or not is_image(row[0])):
             row = _with_whole_path(row, delimiter, len(names))
         if len(row) > len(names):
@@ -169,12 +174,14 @@ def _ambiguous(file: Path, names: list[str]) -> ValueError:
 
 
 def _is_header(cells: Sequence[str], columns: Columns) -> bool:
-    return bool(_path_columns([cell.strip() for cell in cells], columns)) and not any(map(is_image, cells))
+    return bool(_path_columns(trimmed([cell.strip() for cell in cells]), columns)) and not any(map(is_image, cells))
 
 
 def _path_columns(names: list[str], columns: Columns) -> list[int]:
     if columns.path:
         return _named(names, columns.path)
+    if len(names) == 2 and not names[0] and _LABEL_COLUMN.fullmatch(names[1]):
+        return [0]  # pandas' index, and the only other column
     return _matching(names, _PATH_COLUMN) or _matching(names, _ID_COLUMN)
 
 

@@ -48,6 +48,7 @@ def names(labels):
         "Table 1\n" + "\n".join(";".join(cell or "" for cell in row) for row in ROWS),
         "\n".join("\t".join(f" {cell or ''} " for cell in row) for row in ROWS),
         csv_text((use, "image", name, "label", path) for path, name, use in ROWS),
+        csv_text((*row, "a note" if at else None) for at, row in enumerate(ROWS)).replace(",big dog", ",big\xa0dog"),
         CLEAN.upper().replace("/", "\\"),
         unicodedata.normalize("NFD", CLEAN).replace(",big dog", ",big_dog"),
         CLEAN.replace(",teach", ",").replace(",cat,", ",1.0,"),

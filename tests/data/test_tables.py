@@ -29,6 +29,7 @@ def read(tmp_path):
         'path,label,note\r007.jpg,y,"two\nlines"\r# a comment\rb.1.PNG,big dog\r"c, d.jpg"\r',
         "path label\n007.jpg y\nb.1.PNG big dog\nc, d.jpg\n",
         FRAME.to_csv(),
+        FRAME.set_index("file_name").rename_axis(None).to_csv(),
         FRAME.rename_axis("Unnamed: 0").to_csv(sep="\t", na_rep="nan"),
     ],
 )
@@ -66,7 +67,7 @@ def test_numbers_that_a_gap_turned_into_floats(read, name):
 def test_one_hot_columns(read):
     roboflow = 'filename, Unlabeled, big dog, y\n007.jpg, 0, 0, 1\nb.1.PNG, 0, 1, 0\n"c, d.jpg", 1, 0, 0\n'
     assert read(roboflow, "_classes.csv") == EXPECTED
-    assert read("id,cat,big dog\nb.1,False,True\n007,False,False") == {"b.1.PNG": 0, "007.jpg": -1}
+    assert read("id,cat,big dog\nb.1,False,True\n007,False,") == {"b.1.PNG": 0, "007.jpg": -1}
     with pytest.raises(ValueError, match="row 2: marks 'big dog', 'y'"):
         read(roboflow.replace("0, 0, 1", "0, 1, 1"), "_classes.csv")
 
