@@ -152,6 +152,8 @@ def test_the_parsers_lists_are_the_librarys(capfd):
         ("predict ours.safetensors photos --out nets.py", "Choose another --out, or pass --overwrite."),
         ("predict ours.safetensors photos --out ours.safetensors --overwrite", "holds the model"),
         ("predict lost/ours.safetensors photos --out out", "no file lost/ours.safetensors"),
+        ("predict ours.safetensors photos/000.png --out out", "is one image"),
+        ("adapt ours.safetensors photos --out nets.py", "is a file"),
         ("predict photos photos --out out", "holds no model"),
         ("predict nets.py photos --out out", "no state dict"),
         ("predict someone/model photos --out out", "no file or folder someone/model"),
@@ -290,6 +292,18 @@ def test_hugging_face_from_a_folder_from_the_cache_and_with_other_weights(monkey
     assert "no weights that fit 'classifier.1.bias'" in mistake("export backbone --out out.pt")
     torch.save({"state_dict": prefixed("net.", tuned)}, "tuned.ckpt")
     assert has_weights_of(load(f"backbone --weights tuned.ckpt {NAMES} --image-size 32"), tuned)
+
+
+def test_a_folder_that_timm_saved_becomes_a_file_that_needs_nothing_else():
+    network = timm.create_model("test_resnet", num_classes=3)
+    Path("saved").mkdir()
+    save_file(network.state_dict(), "saved/model.safetensors")
+    config = {"architecture": "test_resnet", "num_classes": 3, "label_names": CLASSES}
+    config["pretrained_cfg"] = {"input_size": [3, 32, 32], "mean": [0.1] * 3, "std": [0.2] * 3, "num_classes": 1000}
+    Path("saved/config.json").write_text(json.dumps(config))
+    sfda("export saved --out model.safetensors")
+    model = Classifier.load("model.safetensors")
+    assert has_weights_of(model, network) and (model.classes, model.preprocessing.mean) == (CLASSES, (0.1,) * 3)
 
 
 def test_shots_folder():

@@ -23,6 +23,8 @@ from sfda_lightning.workshop import RESULTS
 def adapt(args: Namespace) -> None:
     if args.predict_only:
         return predict(args)
+    if args.out.is_file():
+        raise FileExistsError(f"{args.out} is a file. Give --out a folder for the results.")
     images.refuse_missing(args)
     loading.refuse_replacing_model(args, [args.out / name for name in RESULTS])
     trainer, guide = _trainer_options(args), _guide(args)

@@ -11,7 +11,7 @@ from sfda_lightning.commands.parsing import UsageError
 
 def trainer_options(device: dict[str, Any], devices: int | str | list[int] | None = None) -> dict[str, Any]:
     """Refuses a device that is not there. Progress bars are only for a terminal."""
-    options = device | {"enable_progress_bar": sys.stdout.isatty()}
+    options: dict[str, Any] = device | {"enable_progress_bar": sys.stdout.isatty()}
     if devices:
         if isinstance(device.get("devices"), list):
             raise UsageError("--device cuda:N is one GPU. For several, give only --devices, like 2 or 0,2.")

@@ -8,6 +8,7 @@ from sfda_lightning.adaptation import folder_images
 from sfda_lightning.commands.parsing import UsageError
 from sfda_lightning.data import DomainDataModule, ImageListDataModule
 from sfda_lightning.data.base import Entry
+from sfda_lightning.data.files import IMAGE_SUFFIXES
 from sfda_lightning.models import Classifier
 
 
@@ -20,6 +21,8 @@ def refuse_missing(args: Namespace) -> None:
     """Before the model is loaded, which may take a download."""
     if not (args.images.exists() or (args.root and (args.root / args.images).is_file())):
         raise FileNotFoundError(f"There is no folder or list of images {args.images}.")
+    if args.images.is_file() and args.images.suffix.lower() in IMAGE_SUFFIXES:
+        raise UsageError(f"{args.images} is one image. Give its folder, or a file that lists images.")
     if args.images.is_dir() and (args.root or args.path_column or args.label_column or args.labels_from != "auto"):
         raise UsageError(f"--root, --labels-from and the columns are for a list, and {args.images} is a folder.")
 

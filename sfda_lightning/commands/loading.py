@@ -25,7 +25,7 @@ WEIGHT_SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt", ".tar")
 class Source(NamedTuple):
     """What builds the network, and the file that its weights come from."""
 
-    kind: str  # one of LIBRARIES, "hugging-face", "shot", "own", or "file" where the file must say
+    kind: str  # one of LIBRARIES, "timm-folder", "hugging-face", "shot", "own", or "file" where the file must say
     name: str
     file: Path | None
 
@@ -58,6 +58,8 @@ def _source(args: Namespace) -> Source:
         return Source(library, getattr(args, library), _file(args.model))
     kind, name = _kind(args)
     file = None if args.weights in (None, "none") else _file(args.weights)
+    if kind == "timm-folder" and not file:
+        file = _file(str(next(Path(name).glob(MODEL), Path(name, "pytorch_model.bin"))))
     if kind in ("file", "shot") and args.weights:
         raise UsageError(f"{name} holds weights itself. With --weights, MODEL names a network, like timm/resnet50.")
     if kind == "own" and not args.weights:
@@ -73,6 +75,8 @@ def _kind(args: Namespace) -> tuple[str, str]:
     library, _, name = word.partition("/")
     if args.shot or (not args.hugging_face and (place / "source_F.pt").exists()):
         return "shot", str(place)
+    if not args.hugging_face and networks.timm_folder_config(place):
+        return "timm-folder", str(place)
     if args.hugging_face or any((place / it).exists() for it in ("config.json", "adapter_config.json")):
         return "hugging-face", str(place) if place.exists() else word
     if place.is_dir():
@@ -118,13 +122,20 @@ def _opened(source: Source, classes: list[str] | None, args: Namespace) -> tuple
 
 def _network(source: Source, request: networks.Request) -> tuple[nn.Module, Any]:
     if source.kind == "file":
+        if Path(source.name).with_name("config.json").exists():
+            raise ValueError(f"{source.name} holds only the weights of a Hugging Face model. Give its folder.")
         raise ValueError(
             f"{source.name} holds weights, but does not say of which network. Give it as --weights, and as MODEL "
             "timm/NAME, torchvision/NAME or your own class, like nets.py:MyNet."
         )
     if source.kind == "torchvision":
         return networks.from_torchvision(source.name, request)
-    build = {"timm": networks.from_timm, "hugging-face": networks.from_hugging_face, "own": networks.from_own_code}
+    build: dict[str, Any] = {
+        "timm": networks.from_timm,
+        "hugging-face": networks.from_hugging_face,
+        "own": networks.from_own_code,
+    }
+    build["timm-folder"] = networks.from_timm_folder
     return build[source.kind](source.name, request), None
 
 

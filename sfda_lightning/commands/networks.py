@@ -1,13 +1,14 @@
 """Building the network that MODEL names: one of timm, torchvision or Hugging Face, or of the user's own code."""
 
 import difflib
+import json
 import logging
 import pkgutil
 import re
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
 from importlib.util import find_spec, module_from_spec, spec_from_file_location
 from pathlib import Path
 from typing import Any
@@ -58,13 +59,31 @@ def from_timm(name: str, request: Request) -> nn.Module:
     options: dict[str, Any] = request.head
     if not name.startswith("hf-hub:"):
         network, _, tag = name.partition(".")
-        _refuse_unknown("timm", network, timm.list_models())
+        if not timm.is_model(network):
+            _refuse_unknown("timm", network, timm.list_models())
         if tag:
-            _refuse_unknown("timm", name, timm.list_pretrained(f"{network}.*"))
+            _refuse_unknown("timm", name, list(timm.models.get_arch_pretrained_cfgs(network)))
         if request.image_size and timm_config(name).fixed_input_size:
             options["img_size"] = request.image_size
     with _building(f"timm/{name}"):
         return timm.create_model(name, pretrained=request.pretrained, **options | request.arguments)
+
+
+def timm_folder_config(folder: Path) -> dict[str, Any] | None:
+    """The config of a folder that timm saved for the hub. One that transformers saved has a `model_type`."""
+    with suppress(OSError, ValueError):
+        config = json.loads((folder / "config.json").read_bytes())
+        if "architecture" in config and "pretrained_cfg" in config and "model_type" not in config:
+            return config
+    return None
+
+
+def from_timm_folder(folder: str, request: Request) -> nn.Module:
+    """Built by timm and not in transformers' shell, so that our model file can build it again."""
+    config: Any = timm_folder_config(Path(folder))
+    own = config["pretrained_cfg"] | {key: config[key] for key in ("num_classes", "label_names") if key in config}
+    options = config.get("model_args", {}) | {"pretrained_cfg": own, "num_classes": own.get("num_classes")}
+    return from_timm(config["architecture"], replace(request, arguments=options | request.arguments))
 
 
 def from_torchvision(name: str, request: Request) -> tuple[nn.Module, Any]:
@@ -90,7 +109,7 @@ def from_hugging_face(name: str, request: Request) -> nn.Module:
     options = {"ignore_mismatched_sizes": True, "output_loading_info": True, "trust_remote_code": False}
     head = {"num_labels": request.head["num_classes"]} if request.head else {}
     with _building(name):
-        auto = transformers.AutoModelForImageClassification
+        auto: Any = transformers.AutoModelForImageClassification
         network, loaded = auto.from_pretrained(where, **options | head | request.arguments)
     mismatched = [it if isinstance(it, str) else it[0] for it in loaded["mismatched_keys"]]
     if request.pretrained and (random := sorted([*loaded["missing_keys"], *mismatched])):

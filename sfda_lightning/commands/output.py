@@ -19,6 +19,7 @@ PHRASES = {
     r" For a torchvision model you can pass weights=.*processor=\.": "",
     r" If these are classes, name them all in classes=\[\.\.\.\]\.": "",
     r"(,? with| and) classes=\[[^]]*\]( unless they are in the model's order)?": "",
+    r"; model\.classes lists them all": "",
     r" See `model\.classes`\.": "",
     r"names in `model\.classes`": "the model's classes",
     r"^prior\b": "--present",
@@ -65,7 +66,7 @@ def explained(error: Exception, options: Collection[str]) -> str:
         message = re.sub(r"^\[Errno \d+\] ", "", message)
     frame = traceback.extract_tb(error.__traceback__)[-1]
     raised_by_us = Path(frame.filename).is_relative_to(PACKAGE) and str(frame.line).startswith("raise ")
-    if raised_by_us or isinstance(error, OSError):
+    if raised_by_us or isinstance(error, ValueError | OSError):
         return message
     if type(error).__name__ == "OutOfMemoryError":
         return "The device ran out of memory. Try a smaller --batch-size."
@@ -75,7 +76,7 @@ def explained(error: Exception, options: Collection[str]) -> str:
 def is_first_process() -> bool:
     from lightning.pytorch.utilities import rank_zero_only
 
-    return rank_zero_only.rank == 0
+    return getattr(rank_zero_only, "rank", 0) == 0
 
 
 def say(text: str) -> None:

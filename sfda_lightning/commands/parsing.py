@@ -47,7 +47,7 @@ class Parser(argparse.ArgumentParser):
 
 def _closed_lists_last(words: list[str]) -> list[str]:
     """argparse would take MODEL for one more value of `--classes FILE` or `--mean 0.5`, so these move to the end."""
-    rest, front, back = list(words), [], []
+    rest, front, back = list(words), list[str](), list[str]()
     while rest:
         count = 0
         if rest[0] in ("--mean", "--std"):

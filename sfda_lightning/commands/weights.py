@@ -114,7 +114,7 @@ def _place(own: Mapping[str, Any], content: Mapping[str, Any], file: Path, chose
         counts = Counter(key[:at] for key, at in cuts if key[at:] in own)
         scored += [(count, Place((name + prefix).rstrip("."), state, prefix)) for prefix, count in counts.items()]
     if not scored:
-        theirs = list(max((place.state for place in _state_dicts(content)), key=len))
+        theirs = max([list(place.state) for place in _state_dicts(content)], key=len)
         raise ValueError(
             f"The weights in {file} are of another network: they have {examples(theirs, 3)}, "
             f"where this one has {examples(list(own), 3)}."
