@@ -28,13 +28,15 @@ def export(model: Any, path: str | os.PathLike[str], photos: bool) -> None:
         (torch.zeros(2, 3, *preprocessing.crop_shape),),
         input_names=["crops" if photos else "images"],
         output_names=["logits"],
-        dynamic_shapes=({0: torch.export.Dim("batch")},),
+        dynamic_shapes=({0: torch.export.Dim("batch", max=2**31)},),  # with no limit, torch 2.6 cannot slice it
         opset_version=OPSET,
         dynamo=True,  # the default only from torch 2.9
         verbose=False,
     )
     assert program is not None
     proto = program.model_proto
+    if proto.graph.input[0].type.tensor_type.shape.dim[0].dim_value:  # torch falls back to that without an error
+        raise ValueError(f"torch {torch.__version__} can export this network only for one batch size. Upgrade torch.")
     for node in proto.graph.node:
         del node.metadata_props[:]  # stack traces, with this computer's paths
     if photos:
