@@ -165,7 +165,7 @@ def test_the_relative_optimiser_moves_weights_by_a_share_of_their_size(scale):
 def test_a_skipped_first_step_and_clipping_work_in_fp16():
     scaler, method = torch.amp.GradScaler("cpu", 2.0**40, backoff_factor=2.0**-34), SHOT(toy_model("vit"), seed=0)
     plugin = MixedPrecision("16-mixed", "cpu", scaler)
-    quiet_trainer(max_epochs=1, plugins=[plugin], gradient_clip_val=1.0).fit(method, toy_data())
+    quiet_trainer(accelerator="cpu", max_epochs=1, plugins=[plugin], gradient_clip_val=1.0).fit(method, toy_data())
     momenta = [state["momentum_buffer"] for state in method.trainer.optimizers[0].state.values()]
     assert scaler.get_scale() == 64
     assert 0 < torch.nn.utils.get_total_norm(momenta) < 3
@@ -279,4 +279,4 @@ def test_an_estimated_partial_set_takes_one_pass_with_each_kind_of_statistics():
 
 def test_bf16_is_refused_where_torch_would_give_wrong_gradients():
     with pytest.raises(ValueError, match="1 x 1 map"):
-        quiet_trainer(precision="bf16-mixed").fit(SHOT(toy_model()), toy_data())
+        quiet_trainer(accelerator="cpu", precision="bf16-mixed").fit(SHOT(toy_model()), toy_data())
