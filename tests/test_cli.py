@@ -6,6 +6,7 @@ import shlex
 import signal
 import subprocess
 import sys
+import warnings
 from pathlib import Path
 
 import huggingface_hub
@@ -189,6 +190,17 @@ def test_a_mistake_gets_one_line_and_writes_nothing(mistake, line, message):
 def test_arguments_are_named_as_options(python, shell):
     options = arguments.make_parser().parse_args(["adapt", "a", "b", "--out", "c"]).parser.options
     assert in_shell_words(python, options) == shell
+
+
+def test_a_warning_is_one_line_and_is_not_repeated(monkeypatch, capfd):
+    def predict(*_, **__):
+        warnings.simplefilter("always", UserWarning)
+        for _ in range(2):
+            warnings.warn("100% are dark. Pass bits=12.", stacklevel=1)
+
+    monkeypatch.setattr(adaptation, "predict", predict)
+    sfda("predict ours.safetensors photos --out out.csv")
+    assert capfd.readouterr().err == "note: 100% are dark. Pass --bits 12.\n"
 
 
 def test_a_bug_says_how_to_find_it(monkeypatch, mistake, capfd):

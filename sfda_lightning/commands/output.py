@@ -7,6 +7,7 @@ import traceback
 import warnings
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 
 PACKAGE = Path(__file__).parents[1]
@@ -125,7 +126,8 @@ def quiet(options: Collection[str]) -> Iterator[None]:
         with warnings.catch_warnings():
             for category in (PossibleUserWarning, FutureWarning, DeprecationWarning):
                 warnings.simplefilter("ignore", category)
-            warnings.showwarning = lambda message, *_, **__: ours.warning("%s", message)
+            note_once = cache(ours.warning)
+            warnings.showwarning = lambda message, *_, **__: note_once(str(message))
             yield
     finally:
         ours.removeHandler(handler)
