@@ -8,12 +8,12 @@ from dataclasses import asdict, dataclass, field
 from functools import cache
 from typing import Any, NamedTuple, Self
 
-import sfda_lightning
+from sfda_lightning import methods
 from sfda_lightning.methods import Method
 from sfda_lightning.methods.module import ClassifierModule
 from sfda_lightning.options import check_choice
 
-BUILT_IN = ("SourceModel", "SHOT", "AaD", "CRCo", "EBPR", "Consensus")
+BUILT_IN = [name for name in methods.__all__ if name not in ("Method", "ClassifierModule")]
 
 
 class Cell(NamedTuple):
@@ -84,7 +84,7 @@ def method_class(name: str) -> type[ClassifierModule]:
     """A built-in module by its name, or a user's method as "module:Class"."""
     if ":" not in str(name):
         check_choice("method", name, [*BUILT_IN, "your_module:YourMethod"])
-        return getattr(sfda_lightning, name)
+        return getattr(methods, name)
     try:
         found = pkgutil.resolve_name(name)
     except (ImportError, AttributeError, ValueError) as error:
