@@ -9,8 +9,11 @@ from typing import TYPE_CHECKING
 
 __all__ = [
     "EBPR",
+    "NRC",
     "SHOT",
     "AaD",
+    "AdaBN",
+    "AdaContrast",
     "CRCo",
     "Classifier",
     "Consensus",
@@ -18,6 +21,7 @@ __all__ = [
     "Outputs",
     "SourceModel",
     "Step",
+    "Tent",
     "Views",
     "adapt",
     "check",
@@ -27,7 +31,19 @@ __all__ = [
 if TYPE_CHECKING:
     from sfda_lightning.adaptation import adapt, predict
     from sfda_lightning.checking import check
-    from sfda_lightning.methods import EBPR, SHOT, AaD, Consensus, CRCo, Method, SourceModel
+    from sfda_lightning.methods import (
+        EBPR,
+        NRC,
+        SHOT,
+        AaD,
+        AdaBN,
+        AdaContrast,
+        Consensus,
+        CRCo,
+        Method,
+        SourceModel,
+        Tent,
+    )
     from sfda_lightning.models import Classifier
     from sfda_lightning.outputs import Outputs, Step
     from sfda_lightning.views import Views

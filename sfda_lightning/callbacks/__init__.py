@@ -1,6 +1,7 @@
 """State that outlives a step, and when it is updated. A method brings the ones that it needs."""
 
-from sfda_lightning.callbacks.bank import MemoryBank
+from sfda_lightning.callbacks.bank import MemoryBank, VotingBank
+from sfda_lightning.callbacks.body import FrozenBody
 from sfda_lightning.callbacks.census import Census
 from sfda_lightning.callbacks.collapse import CollapseGuard
 from sfda_lightning.callbacks.frozen import FrozenLayers
@@ -9,7 +10,7 @@ from sfda_lightning.callbacks.guide import Guide
 from sfda_lightning.callbacks.labels import CentroidLabels, Prototypes, PseudoLabels, SoftLabels
 from sfda_lightning.callbacks.queue import Queue
 from sfda_lightning.callbacks.scores import LabelFreeScores
-from sfda_lightning.callbacks.statistics import FixedStatistics
+from sfda_lightning.callbacks.statistics import FixedStatistics, MeanStatistics
 from sfda_lightning.callbacks.teacher import EMATeacher
 from sfda_lightning.callbacks.threshold import EnergyThreshold
 from sfda_lightning.callbacks.transport import TransportLabels
@@ -30,12 +31,14 @@ __all__ = [
     "Evaluation",
     "FiniteGuard",
     "FixedStatistics",
+    "FrozenBody",
     "FrozenLayers",
     "GivenLabels",
     "Guide",
     "GuideUnavailableError",
     "History",
     "LabelFreeScores",
+    "MeanStatistics",
     "MemoryBank",
     "MemoryReuse",
     "NonFiniteError",
@@ -47,5 +50,6 @@ __all__ = [
     "State",
     "TargetPass",
     "TransportLabels",
+    "VotingBank",
     "Watcher",
 ]

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from sfda_lightning.fit.state import Reader
 from sfda_lightning.functional.clustering import nearest_neighbours
-from sfda_lightning.outputs import Step
+from sfda_lightning.outputs import Outputs, Step
 from sfda_lightning.target import Target
 
 
@@ -37,3 +37,21 @@ class MemoryBank(Reader):
     def neighbours(self, indices: Tensor, count: int) -> Tensor:
         """The rows of each image's `count` nearest others, in a new last dimension."""
         return nearest_neighbours(self.features, indices, count)
+
+
+class VotingBank(MemoryBank):
+    """A bank whose rows vote on a batch's labels. It keeps every image's latest in `labels`."""
+
+    role = "voting_bank"
+    labels: Tensor
+
+    def refresh(self, target: Target, method: Any = None) -> None:
+        super().refresh(target, method)
+        self.labels = target.predictions
+
+    def vote(self, batch: Outputs, count: int, classes: Tensor) -> Tensor:
+        """Label each image with the likeliest of the mask `classes`, over the `count` rows nearest to its feature."""
+        rows = (batch.features.detach() @ self.features.T).topk(min(count, len(self.features))).indices
+        labels = self.probabilities[rows].sum(1).where(classes, -1).argmax(1)
+        self.labels.index_copy_(0, batch.indices, labels)
+        return labels

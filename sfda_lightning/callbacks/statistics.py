@@ -1,10 +1,14 @@
-"""BatchNorm on a target whose classes are uneven."""
+"""BatchNorm's statistics: the source's on an uneven target, or the mean of the target's."""
 
 from typing import Any
 
+import torch
 from lightning import Trainer
+from lightning.pytorch.utilities import rank_zero_warn
+from torch import Tensor, nn
 
-from sfda_lightning.fit.state import Host, Reader
+from sfda_lightning.fit.state import Host, Reader, State
+from sfda_lightning.internals import batch_norms
 from sfda_lightning.target import Target, uneven
 
 
@@ -37,3 +41,56 @@ class FixedStatistics(Reader):
 
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {"fixed": self.fixed, "divisor": self.divisor}
+
+
+def layers_with_statistics(model: nn.Module) -> list[Any]:
+    """The BatchNorm layers that keep running statistics."""
+    return [layer for layer in batch_norms(model) if layer.track_running_stats]
+
+
+class MeanStatistics(State):
+    """Makes BatchNorm's statistics the plain mean of those of all batches so far, on all processes.
+
+    Every other layer runs in eval mode, since dropout would leave a variance that predictions never meet.
+    """
+
+    role = "mean_statistics"
+    mean: Tensor
+
+    def __init__(self) -> None:
+        self.batches = 0
+        self._momenta: dict[Any, float | None] = {}
+
+    def reset(self, method: Host) -> None:
+        self.batches = 0
+
+    def on_train_batch_start(self, trainer: Trainer, method: Any, *_: Any) -> None:
+        self._momenta = {layer: layer.momentum for layer in layers_with_statistics(method.model) if layer.training}
+        if not self._momenta and trainer.global_step == 0:
+            rank_zero_warn(
+                "The classes of these images are uneven, so BatchNorm keeps the source's statistics. "
+                "Pass prior='uniform' to replace them all the same."
+            )
+        for module in method.model.modules():
+            module.training = module in self._momenta
+        for layer in self._momenta:
+            layer.momentum = 1.0  # its buffers then take this batch's statistics
+
+    def on_train_batch_end(self, trainer: Trainer, method: Any, *_: Any) -> None:
+        if buffers := [buffer for layer in self._momenta for buffer in (layer.running_mean, layer.running_var)]:
+            latest = trainer.strategy.reduce(torch.cat(buffers), reduce_op="mean")
+            self.batches += 1
+            self.mean = latest if self.batches == 1 else self.mean.lerp(latest, 1 / self.batches)
+            for buffer, mean in zip(buffers, self.mean.split([len(buffer) for buffer in buffers]), strict=True):
+                buffer.copy_(mean)
+        self._restore_momenta()
+
+    def on_exception(self, *_: Any) -> None:
+        self._restore_momenta()
+
+    def _restore_momenta(self) -> None:
+        for layer, momentum in self._momenta.items():
+            layer.momentum = momentum
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"batches": self.batches}

@@ -44,6 +44,18 @@ def attraction(probabilities: Tensor, neighbours: Tensor) -> Tensor:
     return -(probabilities * neighbours.sum(1)).sum(1)
 
 
+def reciprocal_attraction(
+    probabilities: Tensor, stored: Tensor, indices: Tensor, near: Tensor, further: Tensor, weak_affinity: float
+) -> Tensor:
+    """NRC's pull on each image, from the rows of `stored`: its own `indices`, B × n `near` it, B × n × n `further`.
+
+    A neighbour that has the image among its own neighbours weighs 1. All others weigh `weak_affinity`.
+    """
+    mutual = (further == indices[:, None, None]).any(2, keepdim=True)
+    direct, expanded = stored[near], weak_affinity * stored[further].sum(2)
+    return attraction(probabilities, direct.where(mutual, weak_affinity * direct) + expanded)
+
+
 def dispersion(probabilities: Tensor, prior: Tensor | None = None) -> Tensor:
     """The mean over i of Σ_{m ≠ i} p_i·p_m. With a `prior`, sharing a class costs the less the commoner it is."""
     overlap = probabilities * (probabilities.sum(0) - probabilities)
@@ -69,13 +81,19 @@ def related(
     return probabilities + inter_weight * between
 
 
-def info_nce(queries: Tensor, positives: Tensor, negatives: Tensor | None, temperature: float) -> Tensor:
-    """InfoNCE on dot products. Without `negatives`, they are the other images' positives."""
+def info_nce(
+    queries: Tensor, positives: Tensor, negatives: Tensor | None, temperature: float, excluded: Tensor | None = None
+) -> Tensor:
+    """InfoNCE on dot products. Without `negatives`, they are the other images' positives.
+
+    The mask `excluded` has a row for each query, and takes some of the given `negatives` away from it.
+    """
     matching = (queries * positives).sum(1, keepdim=True) / temperature
     if negatives is None:
         candidates = queries @ positives.T / temperature
     else:
-        candidates = torch.cat([matching, queries @ negatives.T / temperature], dim=1)
+        others = queries @ negatives.T / temperature
+        candidates = torch.cat([matching, others if excluded is None else others.masked_fill(excluded, -torch.inf)], 1)
     return (candidates.logsumexp(1, keepdim=True) - matching).mean()
 
 
