@@ -383,7 +383,7 @@ def test_each_option_reaches_adapt(monkeypatch):
         "--device cpu --devices 2 --nodes 3 --precision 32-true --workers 2 --batch-size 6 --bits 12 --labels a b"
     )
     [((_, data, _), options)] = calls
-    assert (data.batch_size, data.num_workers, data.bits) == (6, 2, 12)
+    assert (options["batch_size"], options["num_workers"], data.bits) == (6, 2, 12)
     assert (options["guide"].model.name, options["views"].flip) == ("test_resnet", True)
     trainer = {"accelerator": "cpu", "devices": 2, "num_nodes": 3, "precision": "32-true", "enable_progress_bar": False}
     expected = {"method": sfda_lightning.CRCo, "lr": 0.1, "seed": 3, "prior": ["red", "blue"], "setting": "open"}

@@ -30,10 +30,12 @@ def adapt(args: Namespace) -> None:
     trainer, guide = _trainer_options(args), _guide(args)
     if ":" in str(args.method):
         networks.import_from(Path.cwd())
-    method: Any = method_class(args.method) if args.method else Consensus if guide else SHOT
+    method: Any = args.method and method_class(args.method)
     options = _given(
         labels=args.labels,
         epochs=args.epochs,
+        batch_size=args.batch_size,
+        num_workers=args.workers,
         lr=args.lr,
         seed=args.seed,
         prior=args.present and entries(args.present),
@@ -43,7 +45,8 @@ def adapt(args: Namespace) -> None:
         upload_images=args.upload_images,
     )
     model = loading.load(args)
-    data = images.images(args, model, method.default_batch_size)
+    likely = method or (Consensus if guide or args.labels else SHOT)
+    data = images.images(args, model, likely.default_batch_size)
     with _logger(args.wandb) as logger:
         options |= {"method": method, "guide": guide, "logger": logger, "trainer_options": trainer} | dict(args.set)
         result = adaptation.adapt(model, data, args.out, overwrite=args.overwrite, **options)
@@ -55,7 +58,8 @@ def predict(args: Namespace) -> None:
     loading.refuse_replacing_model(args, [args.out])
     trainer = _trainer_options(args)
     model, data = loading.load(args), images.images(args, None, Method.default_batch_size)
-    adaptation.predict(model, data, args.out, open_set=args.open_set, overwrite=args.overwrite, trainer_options=trainer)
+    options = {"batch_size": args.batch_size, "num_workers": args.workers, "trainer_options": trainer}
+    adaptation.predict(model, data, args.out, open_set=args.open_set, overwrite=args.overwrite, **options)
     say(f"Wrote {args.out}")
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from sfda_lightning.commands.parsing import Parser, assignment, at_least, device, devices, path, rate, size
 
 # The library has these lists too, behind an import of torch. Tests keep them equal.
-METHODS = ("Consensus", "SHOT", "AaD", "CRCo", "EBPR")
+METHODS = ("Consensus", "SHOT", "AaD", "CRCo", "EBPR", "AdaBN", "Tent", "NRC", "AdaContrast")
 PRECISIONS = ("32-true", "bf16-mixed", "16-mixed")
 RECIPES = Path(__file__).parents[1] / "recipes" / "files"
 FORMATS = ("onnx", "huggingface", "model", "state-dict", "shot")
@@ -109,7 +109,7 @@ def _adapt(parser: Parser) -> None:
 
     add = parser.add_argument_group("adaptation").add_argument
     names = ", ".join(METHODS).lower()
-    add("--method", type=_method, help=f"{names} or module:Class (default: consensus, or shot with no guide)")
+    add("--method", type=_method, help=f"{names} or module:Class (default: consensus, or shot with no guide or labels)")
     add("--guide", metavar="NAME", help="a CLIP-like model of transformers, a timm encoder or none (default: SigLIP 2)")
     add("--guide-weights", type=path, metavar="FILE", help="a timm guide's weights, in place of a download")
     add("--guide-cache", type=path, metavar="FOLDER", help="keep the guide's embeddings there for the next run")

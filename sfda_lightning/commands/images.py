@@ -27,10 +27,11 @@ def refuse_missing(args: Namespace) -> None:
         raise UsageError(f"--root, --labels-from and the columns are for a list, and {args.images} is a folder.")
 
 
-def images(args: Namespace, scored: Classifier | None, batch_size: int) -> DomainDataModule:
+def images(args: Namespace, scored: Classifier | None, usual_batch: int) -> Path | DomainDataModule:
     """Their classes, if they have any, are read only where they can score a model."""
-    options: dict[str, Any] = {"bits": args.bits, "batch_size": args.batch_size or batch_size}
-    options["num_workers"] = args.workers
+    if args.images.is_dir() and args.bits is None and not args.unlabelled:
+        return args.images
+    options: dict[str, Any] = {"bits": args.bits, "batch_size": usual_batch}
     scored = None if args.unlabelled else scored
     if args.images.is_dir():
         return folder_images(args.images, scored, **options)
