@@ -33,6 +33,8 @@ nav:
   - index.md
   - Using it:
       - adapt.md
+      - labels.md
+      - command.md
       - models.md
       - data.md
       - report.md

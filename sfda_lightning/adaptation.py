@@ -64,7 +64,7 @@ def adapt(
         out: The folder for the results.
         labels: A filled to_label.csv, any list of images and classes, a mapping from path to class, or several of
             these. They teach, except those whose use is "check", on which the verdict rests.
-        method: A method's class. None is `Consensus`, or `SHOT` if there is no guide.
+        method: A method's class. None is `Consensus`, or `SHOT` if there is neither a guide nor a label that teaches.
         guide: The frozen model that helps decide the labels, or None for none. It is downloaded at its first use.
             A method without pseudo-labels does not use it.
         epochs: Passes over the images. None is 5, or for `Consensus` 10, and more on a small set.
@@ -86,13 +86,16 @@ def adapt(
     refuse_replacing(results, overwrite or (out / UNFINISHED).exists(), TO_CHECK * (labels is not None))
     source, callbacks = _classifier(model), as_list(given.get("callbacks"))
     module = _method(kind, source, guide, options, callbacks)
-    data = _datamodule(images, module.model, module.default_batch_size, batch_size, num_workers)
+    data = _datamodule(images, module.model, batch_size, num_workers)
     data.bind(module.model, module.setting)
     if labels is not None:
         callbacks.append(teaching := _given_labels(labels, module, data))
         if teaching.fingerprint and not any(it.requires_grad for it in module.model.head.parameters()):
-            # A fixed head would keep the classes where the source model put them.
+            # A fixed head and SHOT's slow backbone would keep the classes where the source model put them.
+            check_spelling(options, kind := method or Consensus)
             module = _method(kind, source, guide, {"train_head": True} | options, callbacks)
+    if batch_size is None and not isinstance(images, DataLoader | L.LightningDataModule):
+        data.batch_size = module.default_batch_size
 
     steps = max(1, data.num_images // data.batch_size)
     epochs = epochs or (max(10, -(-FEWEST_STEPS // steps)) if isinstance(module, Consensus) else 5)
@@ -133,7 +136,7 @@ def predict(
     _refuse_replacing_source(model, [out])
     refuse_replacing([out], overwrite)
     module = Method(_classifier(model), setting="open" if open_set else "closed")
-    data = _datamodule(images, None, module.default_batch_size, batch_size, num_workers)
+    data = _datamodule(images, None, batch_size, num_workers)
     defaults = {"logger": False, "enable_checkpointing": False}
     trainer = L.Trainer(**_trainer_settings(module.model, defaults | (trainer_options or {})))
     with _claims([out], trainer):
@@ -190,7 +193,7 @@ def _method(
 
 
 def _datamodule(
-    images: Images, model: Classifier | None, usual_batch: int, batch_size: int | None, num_workers: int | None
+    images: Images, model: Classifier | None, batch_size: int | None, num_workers: int | None
 ) -> DomainDataModule:
     """The images as they are now."""
     check_positive(batch_size=batch_size)
@@ -198,9 +201,9 @@ def _datamodule(
         name: it for name, it in {"batch_size": batch_size, "num_workers": num_workers}.items() if it is not None
     }
     if isinstance(images, str | PathLike):
-        return folder_images(Path(images), model, **{"batch_size": usual_batch} | given)
+        return folder_images(Path(images), model, **given)
     if not isinstance(images, DomainDataModule):
-        return as_datamodule(images, "predict" if model is None else "fit", usual_batch_size=usual_batch, **given)
+        return as_datamodule(images, "predict" if model is None else "fit", **given)
     images.prepare_data()  # the images are listed before a Trainer would fetch them
     images.relist()
     if given:

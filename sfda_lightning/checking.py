@@ -39,4 +39,4 @@ def check(out: str | Path, labels: Labels) -> Verdict:
             "chosen for being hard, and are no fair sample."
         )
     right = torch.tensor([[answer == name for answer in answers[path]] for path, name in checks.items()])
-    return by_labels(*right.T, changed=sum(before != after for before, after in answers.values()) / len(answers))
+    return by_labels(right[:, 0], right[:, 1], sum(before != after for before, after in answers.values()) / len(answers))

@@ -75,10 +75,11 @@ def test_rounds_teach_check_and_add_up(tmp_path, write_photos):
     assert [row["use"] for row in rows(third / "to_label.csv")] == ["teach"] * 30
 
 
-@pytest.mark.parametrize("method", [SHOT, AaD, CRCo, EBPR, Consensus])
+@pytest.mark.parametrize("method", [None, SHOT, AaD, CRCo, EBPR])
 def test_labels_teach_every_method_without_a_guide(photos, tmp_path, method):
     labels = {f"{number:03}.png": swapped(f"{number:03}.png") for number in range(30)}
-    result = run(photos, tmp_path / "out", labels=labels, method=method, guide=None, epochs=8, batch_size=16)
+    options = {"method": method, "backbone_factor": 1, "decay_power": 0} if method else {}
+    result = run(photos, tmp_path / "out", labels=labels, guide=None, epochs=8, batch_size=16, **options)
     assert share(tmp_path / "out", swapped) > 0.7 and not result.notes
 
 

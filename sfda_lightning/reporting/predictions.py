@@ -2,7 +2,7 @@
 
 import csv
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -45,7 +45,7 @@ def write_predictions(
             f"The logits of {len(broken)} image(s), such as {paths[broken[0]]!r}, are not finite. Check the weights."
         )
     names = [*classes, UNKNOWN]
-    columns = {
+    columns: dict[str, Iterable[str]] = {
         "path": map(os.fspath, paths),
         "class": (names[at] for at in decide(logits, open_set).tolist()),
         "confidence": (f"{confidence:.6f}" for confidence in confidences.tolist()),

@@ -35,8 +35,8 @@ def verdict(both: Comparison, shares: Tensor, guide: Guide | None, noted: bool) 
     signs = [*_of_classes(both.after.counts, shares, both.classes), *_of_teaching(both)]
     changed = float(both.changed.double().mean())
     if both.labelled.any():
-        right = ((side.predictions == both.labels)[both.labelled] for side in (both.before, both.after))
-        found = by_labels(*right, changed=changed)
+        before, after = ((side.predictions == both.labels)[both.labelled] for side in (both.before, both.after))
+        found = by_labels(before, after, changed)
         return replace(found, reasons=found.reasons + [sign.text for sign in signs])
     signs = _of_witnesses(both, guide, changed) + signs
     needed = noted or any(sign.worrying for sign in signs)

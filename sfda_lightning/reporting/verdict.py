@@ -59,8 +59,9 @@ def by_labels(before: Tensor, after: Tensor, changed: float) -> Verdict:
     old, new = (Accuracy(float(it.statistic), *map(float, it.proportion_ci(method="wilson"))) for it in tests)
     headline = f"On {counted(count, 'labelled image')} that did not teach, accuracy went from {old} to {new}."
     cause = "Luck alone may explain that" if luck > LEVEL else "That is too one-sided for luck"
+    chance = "p < 0.001" if luck < 0.001 else f"p = {luck:.2g}"
     reasons = [
-        f"{fixed:,} of them became right and {broken:,} became wrong. {cause} (paired sign test, p = {luck:.2g}).",
+        f"{fixed:,} of them became right and {broken:,} became wrong. {cause} (paired sign test, {chance}).",
         "The intervals are at 95%, and take those images to be a random sample.",
     ]
     if outcome == "cannot tell yet":
