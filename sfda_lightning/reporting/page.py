@@ -4,15 +4,12 @@ import base64
 import hashlib
 import json
 from importlib import resources
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jinja2
 
-if TYPE_CHECKING:
-    from sfda_lightning.reporting.report import Report
 
-
-def render(report: "Report") -> str:
+def render(report: Any) -> str:
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, "."),
         autoescape=True,
@@ -26,7 +23,7 @@ def render(report: "Report") -> str:
     return templates.get_template("report.html.jinja").render(report=report, script=script)
 
 
-def _labelling_task(report: "Report") -> dict[str, Any]:
+def _labelling_task(report: Any) -> dict[str, Any]:
     """What labelling.js reads. It keeps the answers under `key`, which other images or classes never share."""
     questions = [(it.cell, it.use, _base64(it.jpeg)) for it in report.questions]
     return {
