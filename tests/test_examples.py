@@ -9,7 +9,7 @@ import timm
 import torch
 import trained_elsewhere
 
-from examples.own_method import NRC
+from examples.own_method import SelfTraining
 from sfda_lightning import Classifier, CRCo, Views
 from sfda_lightning.data import OfficeHomeDataModule
 from sfda_lightning.reporting import read_predictions
@@ -52,22 +52,12 @@ def test_the_cli_config_on_two_processes_and_its_checkpoint(tmp_path, write_phot
     assert max(torch.load(path)["global_step"] for path in tmp_path.rglob("*.ckpt")) == 6
 
 
-def test_nrc_follows_its_formula():
-    (step,) = tiny.record(tiny.build(NRC), 1)
-    weak = step.student["weak"]
-    features, stored = step.target.features.clone(), step.target.probabilities
-    features[step.indices], stored[step.indices] = weak.features.detach(), weak.probabilities.detach()
-
-    def near(i):
-        others = [j for j in range(len(features)) if j != i]
-        return sorted(others, key=lambda j: -float(naive.unit(features[i]) @ naive.unit(features[j])))[:3]
-
-    total = 0
-    for i, p in zip(step.indices, weak.probabilities, strict=True):
-        for j in near(i):
-            total += (1 if i in near(j) else 0.1) * p @ stored[j] + 0.1 * sum(p @ stored[m] for m in near(j))
-    mean = weak.probabilities.mean(0)
-    step.assert_loss({"neighbours": -total / len(step.indices), "diversity": (mean * mean.log()).sum()})
+def test_self_training_follows_its_formula():
+    (step,) = tiny.record(tiny.build(SelfTraining), 1)
+    logits, taught = step.student["strong"].logits, naive.softmax(step.teacher["weak"].logits)
+    sure = [naive.cross_entropy(row, p.argmax()) for row, p in zip(logits, taught, strict=True) if p.max() >= 0.8]
+    assert 0 < len(sure) < tiny.BATCH
+    step.assert_loss({"pseudo_label": naive.mean(sure), "diversity": -naive.entropy(naive.mean(naive.softmax(logits)))})
 
 
 def test_own_method_as_a_script(tmp_path, write_photos, monkeypatch):

@@ -11,7 +11,7 @@ from lightning.pytorch.tuner import Tuner
 from torch import nn
 from torch.utils.data import TensorDataset
 
-from examples.own_method import NRC
+from examples.own_method import SelfTraining
 from sfda_lightning import EBPR, SHOT, AaD, Classifier, CRCo, Outputs, SourceModel, Views, adapt, predict
 from sfda_lightning.data import DatasetDataModule
 from sfda_lightning.functional.metrics import decide, order_note
@@ -85,7 +85,8 @@ def test_the_confidence_that_the_targets_statistics_need(classes, confidence, sh
 
 def test_a_users_method_keeps_its_batchnorm_and_its_rates():
     data = data_of(toy_images(96, seed=1, noise=0.1)[0][::3])
-    method, before = fitted(NRC(by_colour(), seed=0, decay_power=0), data, max_steps=1), by_colour().state_dict()
+    before = by_colour().state_dict()
+    method = fitted(SelfTraining(by_colour(), seed=0, decay_power=0), data, max_steps=1)
     assert method.census.uneven
     assert any("running_mean" in name for name in differing(method.model.state_dict(), before))
     weight, name = method.model.encoder.network[0].weight, "encoder.network.0.weight"

@@ -55,12 +55,12 @@ def test_a_method_of_ones_own_is_a_row_and_runs_again_once_edited(command, recip
 
     code = (SCRIPT.parent / "own_method.py").read_text().replace("(model, **", "(model, decay_rate=5, **")
     (tmp_path / "mine.py").write_text(code)
-    recipe_file.write_text(recipe_file.read_text() + 'rows.mine = { method = "mine:NRC", neighbours = 2 }')
+    recipe_file.write_text(recipe_file.read_text() + 'rows.mine = { method = "mine:SelfTraining", momentum = 0 }')
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
     first = reproduce()
-    (tmp_path / "mine.py").write_text(code.replace('"neighbours":', '"renamed":'))
+    (tmp_path / "mine.py").write_text(code.replace('"pseudo_label":', '"renamed":'))
     [added] = [record for name, record in reproduce().items() if name not in first]
-    assert (added["settings"]["target"]["method"], added["arguments"]["neighbours"]) == ("mine:NRC", 2)
+    assert (added["settings"]["target"]["method"], added["arguments"]["momentum"]) == ("mine:SelfTraining", 0)
     assert added["arguments"]["decay_rate"] == 5 and "epoch/renamed" in added["epochs"][-1]
     assert "| mine " in next((tmp_path / "out/tables").glob("*.md")).read_text()
 

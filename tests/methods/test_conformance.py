@@ -1,7 +1,7 @@
 from functools import partial
 
-from examples.own_method import NRC
-from sfda_lightning import EBPR, SHOT, AaD, Consensus, CRCo, Method
+from examples.own_method import SelfTraining
+from sfda_lightning import EBPR, NRC, SHOT, AaD, AdaContrast, Consensus, CRCo, Method, Tent
 from sfda_lightning.testing import MethodSuite
 from tests.toy_guide import guided
 
@@ -61,6 +61,18 @@ class TestGuidedEBPR(VariantSuite):
 
 class TestNRC(MethodSuite):
     method = NRC
+
+
+class TestTent(MethodSuite):
+    method = Tent
+
+
+class TestAdaContrast(MethodSuite):
+    method = partial(AdaContrast, queue_size=20)
+
+
+class TestSelfTraining(MethodSuite):
+    method = SelfTraining
 
 
 class TestOnTheTestView(MethodSuite):
