@@ -21,6 +21,7 @@ import torchvision
 from sfda_lightning import Classifier
 
 CLASSES = [f"class {index}" for index in range(10)]
+LEFT_OUT = ["test_*", "*_enc"]  # timm's toys, and encoders that cannot have a head
 SMALL_SIDE = 96
 LARGEST_SIDE = 448  # a network for larger images is built for 224 pixels
 
@@ -46,13 +47,13 @@ def parameters(model):
         return math.inf
 
 
-def smallest_models():
+def model_families():
     families = defaultdict(list)
     for module in timm.list_modules():
-        families[module] = [f"timm/{name}" for name in timm.list_models(module=module, exclude_filters="test_*")]
+        families[module] = [f"timm/{name}" for name in timm.list_models(module=module, exclude_filters=LEFT_OUT)]
     for name in torchvision.models.list_models(torchvision.models):
         families[torchvision.models.get_model_builder(name).__module__].append(f"torchvision/{name}")
-    return (min(models, key=parameters) for models in families.values() if models)
+    return [models for models in families.values() if models]
 
 
 @torch.no_grad()
@@ -89,7 +90,8 @@ def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--models", nargs="+", help="each as library/name")
     passed, failed = [], []
-    for model in parser.parse_args(arguments).models or smallest_models():
+    smallest = (min(models, key=parameters) for models in model_families())
+    for model in parser.parse_args(arguments).models or smallest:
         try:
             with warnings.catch_warnings(action="ignore"):
                 print(f"{model}: {check(model)}", flush=True)

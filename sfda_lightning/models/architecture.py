@@ -45,6 +45,12 @@ class Architecture:
         """Whether the last layers' weights say all about the logits."""
         return self.ending is None or self.scales is not None
 
+    @property
+    def bias_factors(self) -> list[float]:
+        """What to add to each last layer's bias to raise a logit by 1."""
+        scales = self.scales or [1.0] * len(self.last_layers)
+        return [scale / sum(each**2 for each in scales) for scale in scales]
+
     def build(self, classes: int, module: nn.Module | None = None) -> tuple[nn.Module, nn.Module, nn.Module]:
         """An encoder, bottleneck and head whose weights are still to be filled."""
         outputs = self.outputs or classes

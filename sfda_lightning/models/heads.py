@@ -92,10 +92,10 @@ class Merge(nn.Module):
 class Kept(nn.Module):
     """Some of another head's classes. A merged class's `weight` and `bias` are its members' means."""
 
-    def __init__(self, whole: nn.Module, groups: Groups) -> None:
+    def __init__(self, whole: Any, groups: Groups) -> None:
         super().__init__()
-        self.whole: Any = whole
-        self.merge = Merge(groups).to(self.whole.bias)
+        self.whole = whole
+        self.merge = Merge(groups).to(whole.bias)
 
     @property
     def weight(self) -> Tensor:

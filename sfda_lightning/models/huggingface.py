@@ -56,9 +56,9 @@ def _network(model: Any) -> Any:
     mixes, offsets, labels = _rows(model)
     of_outputs = mixes @ heads.two_sided(torch.eye(heads.widths(layers[0])[0]))
     state = source.state_dict()
-    for name, layer in zip(layout.last_layers, layers, strict=True):
+    for name, layer, factor in zip(layout.last_layers, layers, layout.bias_factors, strict=True):
         state[f"{name}.weight"] = torch.einsum("ro,o...->r...", of_outputs, layer.weight)
-        state[f"{name}.bias"] = of_outputs @ layer.bias + offsets / sum(layout.scales or [1])
+        state[f"{name}.bias"] = of_outputs @ layer.bias + factor * offsets
     network = type(source)(_config(source.config, labels)).eval()
     for key, tensor in network.state_dict().items():
         if key in state and tensor.ndim == 4 and (state[key].shape[1], tensor.shape[1]) == (1, 3):
@@ -120,7 +120,7 @@ def _processor(preprocessing: Preprocessing, is_timm: bool) -> dict[str, Any]:
     crop, resize, keep_aspect = preprocessing.crop_shape, preprocessing.resize_shape, preprocessing.keep_aspect
     filter_name, options = preprocessing.interpolation, []
     if not is_timm and filter_name in ("bilinear", "bicubic") and (resize[0] == resize[1] or not keep_aspect):
-        usual = {
+        usual: dict[str, Any] = {
             "image_processor_type": "BitImageProcessor",  # resizes, crops and normalises, and does no more
             "size": {"shortest_edge": resize[0]} if keep_aspect else {"height": resize[0], "width": resize[1]},
             "crop_size": {"height": crop[0], "width": crop[1]},

@@ -1,4 +1,4 @@
-"""The memory layout of convolutions and their input. Channels-last is faster, and not safe everywhere."""
+"""The memory layout of convolutions and their input. Channels-last is faster, but not safe everywhere."""
 
 import copy
 from collections.abc import Callable

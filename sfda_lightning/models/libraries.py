@@ -47,6 +47,8 @@ def candidates(network: Any, head_name: str, image_size: Size, grey: bool) -> It
         pool = getattr(network, "global_pool", None)
         if isinstance(pool := getattr(pool, "pool_type", pool), str):
             yield library, config["architecture"], options | {"global_pool": pool}
+        if "img_size" in options:  # some take other sizes than they were built for
+            yield library, config["architecture"], {key: options[key] for key in options if key != "img_size"}
     elif library == "torchvision" and (name := _nearest_torchvision_name(network, head)):
         options = {key: getattr(network, key) for key in ("image_size", "transform_input") if hasattr(network, key)}
         if hasattr(network, "aux_logits"):

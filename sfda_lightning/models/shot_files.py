@@ -3,6 +3,7 @@
 import os
 import pickle
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -66,8 +67,8 @@ def read(folder: str | os.PathLike[str]) -> tuple[Architecture, int, dict[str, T
         weights = {key: value for key, value in weights.items() if key not in new}
     name = _backbone(weights)
     options = {"num_classes": 0} | ({"drop_rate": 0.5} if name.startswith("vgg") else {})
-    top = {"bottleneck": rows.shape[1], "batch_norm": not unused, "weight_norm": "head.weight_v" in weights}
-    return Architecture("timm", f"{name}.tv_in1k", options, True, **top), len(rows), weights
+    layout = Architecture("timm", f"{name}.tv_in1k", options, channels_last=True, bottleneck=rows.shape[1])
+    return replace(layout, batch_norm=not unused, weight_norm="head.weight_v" in weights), len(rows), weights
 
 
 def _backbone(weights: Mapping[str, Tensor]) -> str:

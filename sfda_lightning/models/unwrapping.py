@@ -44,10 +44,8 @@ def unwrap(encoder: Headless, head: nn.Module, layout: Architecture, classes: li
         return adapters.merged(network)
     owners = [owner for owner, group in enumerate(groups) for _ in group]
     rows = [row for group in groups for row in group] if layout.kept else None
-    scales = layout.scales or [1.0]
-    layers = [
-        cut(layer, rows, offsets[owners] / scale / len(layers)) for layer, scale in zip(layers, scales, strict=True)
-    ]
+    factors = zip(layers, layout.bias_factors, strict=True)
+    layers = [cut(layer, rows, factor * offsets[owners]) for layer, factor in factors]
     network = adapters.merged(encoder.joined(layers))
     if layout.kept:
         relabel(network, outputs, [classes[owner] for owner in owners])

@@ -1,7 +1,6 @@
 """Finding out, by running it, how a network trained elsewhere comes apart and whether a library can rebuild it."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from statistics import fmean
 from typing import Any
@@ -55,9 +54,11 @@ def _trace(network: nn.Module, preprocessing: Preprocessing) -> tuple[Preprocess
         # Three means for one channel are averaged, as timm's loader does.
         grey = replace(preprocessing, mean=_averaged(preprocessing.mean), std=_averaged(preprocessing.std))
         inputs = headless.grey(_probe(grey))
-        first = layers.convolutions(network)[:1]
-        with suppress(*[] if first and first[0].in_channels == 1 else [ValueError]):  # report the likelier failure
+        try:
             return grey, inputs, tracing.trace(network, inputs)
+        except ValueError:
+            if [first.in_channels for first in layers.convolutions(network)[:1]] == [1]:
+                raise  # the failure in grey is the one that matters
         raise
 
 
