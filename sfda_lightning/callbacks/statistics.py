@@ -7,7 +7,8 @@ from lightning import Trainer
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor, nn
 
-from sfda_lightning.fit.state import Host, Reader, State
+from sfda_lightning.fit.state import Host, Reader
+from sfda_lightning.functional.priors import MOST_EXPLAINED, unevenness
 from sfda_lightning.internals import batch_norms
 from sfda_lightning.target import Target, uneven
 
@@ -48,33 +49,39 @@ def layers_with_statistics(model: nn.Module) -> list[Any]:
     return [layer for layer in batch_norms(model) if layer.track_running_stats]
 
 
-class MeanStatistics(State):
+class MeanStatistics(Reader):
     """Makes BatchNorm's statistics the plain mean of those of all batches so far, on all processes.
 
     Every other layer runs in eval mode, since dropout would leave a variance that predictions never meet.
+    On a target whose classes are far from even, the source's statistics stay `fixed`.
     """
 
-    role = "mean_statistics"
+    role = "statistics"
+    once = passive = True
+    fixed, batches = False, 0
     mean: Tensor
 
     def __init__(self) -> None:
-        self.batches = 0
+        super().__init__()
         self._momenta: dict[Any, float | None] = {}
 
     def reset(self, method: Host) -> None:
-        self.batches = 0
+        super().reset(method)
+        self.fixed, self.batches = False, 0
+
+    def refresh(self, target: Target, method: Any = None) -> None:
+        self.fixed = target.source_statistics and bool(unevenness(target.prior) > MOST_EXPLAINED)
+        if self.fixed:
+            rank_zero_warn(
+                "The classes of these images are far from even, and their statistics would remove what they have in "
+                "common. BatchNorm keeps the source's. Pass prior='uniform' to replace them all the same."
+            )
 
     def on_train_batch_start(self, trainer: Trainer, method: Any, *_: Any) -> None:
-        self._momenta = {layer: layer.momentum for layer in layers_with_statistics(method.model) if layer.training}
-        if not self._momenta and trainer.global_step == 0:
-            rank_zero_warn(
-                "The classes of these images are uneven, so BatchNorm keeps the source's statistics. "
-                "Pass prior='uniform' to replace them all the same."
-            )
-        for module in method.model.modules():
-            module.training = module in self._momenta
+        method.model.eval()
+        self._momenta = {} if self.fixed else {layer: layer.momentum for layer in layers_with_statistics(method.model)}
         for layer in self._momenta:
-            layer.momentum = 1.0  # its buffers then take this batch's statistics
+            layer.training, layer.momentum = True, 1.0  # its buffers then take this batch's statistics
 
     def on_train_batch_end(self, trainer: Trainer, method: Any, *_: Any) -> None:
         if buffers := [buffer for layer in self._momenta for buffer in (layer.running_mean, layer.running_var)]:
@@ -92,5 +99,8 @@ class MeanStatistics(State):
         for layer, momentum in self._momenta.items():
             layer.momentum = momentum
 
+    def settings(self) -> dict[str, Any]:
+        return {"fixed_statistics": self.fixed}
+
     def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {"batches": self.batches}
+        return super().state_dict() | {"fixed": self.fixed, "batches": self.batches}

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from sfda_lightning.callbacks import FixedStatistics, FrozenBody, MeanStatistics
+from sfda_lightning.callbacks import FrozenBody, MeanStatistics
 from sfda_lightning.callbacks.statistics import layers_with_statistics
 from sfda_lightning.methods.base import Method
 from sfda_lightning.models import Classifier
@@ -33,7 +33,7 @@ class AdaBN(Method):
         # An optimiser and DDP need a weight with a gradient. The head's is zero, so it stays where it is.
         self.model.head.requires_grad_(True)
         self.weight_decay = 0.0
-        self.body, self.statistics, self.mean_statistics = FrozenBody(), FixedStatistics(), MeanStatistics()
+        self.body, self.statistics = FrozenBody(), MeanStatistics()
 
     def loss(self, step: Step) -> dict[str, Tensor]:
         return {"zero": (0 * step.student["test"].logits).sum()}

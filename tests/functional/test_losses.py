@@ -103,3 +103,20 @@ def test_nt_xent_of_fewer_than_two_images_is_zero_with_no_gradient(hard):
     loss.backward()
     assert loss.item() == pytest.approx(0, abs=1e-6)
     assert_close(views.grad, torch.zeros_like(views))
+
+
+def test_reciprocal_attraction_by_hand():
+    stored = torch.tensor([[1.0, 0], [0.5, 0.5], [0, 1], [0.25, 0.75]])
+    near, further = torch.tensor([[1, 2]]), torch.tensor([[[0, 3], [1, 3]]])  # only row 1 has row 0 as a neighbour
+    pull = losses.reciprocal_attraction(torch.tensor([[0.8, 0.2]]), stored, torch.tensor([0]), near, further, 0.1)
+    assert pull.tolist() == pytest.approx([-(0.5 + 0.1 * 0.2 + 0.1 * (0.8 + 0.35 + 0.5 + 0.35))])
+
+
+def test_info_nce_leaves_out_the_excluded_negatives():
+    queries, positives, negatives = randn(3, 4).requires_grad_(), randn(3, 4, seed=1), randn(2, 4, seed=2)
+    excluded = torch.tensor([[False, False], [True, False], [True, True]])
+    loss = losses.info_nce(queries, positives, negatives, 0.5, excluded)
+    rows = zip(queries, positives, excluded, strict=True)
+    expected = naive.mean([naive.contrast(query @ key, negatives[~out] @ query, 0.5) for query, key, out in rows])
+    assert_close(loss, expected)
+    assert_close(*(torch.autograd.grad(each, queries) for each in (loss, expected)))
