@@ -3,7 +3,7 @@
 import hashlib
 import json
 import platform
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from importlib.metadata import version
 from pathlib import Path
@@ -45,6 +45,15 @@ def find(path: Path) -> tuple[Record | None, str]:
                 place = f"Line {number} of {archive}"
                 return _parsed(line, place)["record"], place
     return None, str(path)
+
+
+def read_every(folder: Path) -> Iterator[Record]:
+    """The records of all the files and archives in `folder`."""
+    for file in sorted(folder.glob("*.json")):
+        yield _parsed(file.read_bytes(), str(file))
+    for archive in sorted(folder.glob("*.jsonl")):
+        for number, line in enumerate(archive.read_bytes().splitlines(), 1):
+            yield _parsed(line, f"Line {number} of {archive}")["record"]
 
 
 def pack(archive: Path, runs: Mapping[Cell, Run]) -> None:

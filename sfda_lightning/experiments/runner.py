@@ -1,12 +1,14 @@
 """Carries out runs, and keeps source models, checkpoints and records in one folder."""
 
+import json
 import logging
 import shutil
 import time
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import asdict, dataclass, field
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -16,13 +18,26 @@ from filelock import FileLock, Timeout
 
 from sfda_lightning import Classifier, Views, data
 from sfda_lightning.callbacks import Guide, NonFiniteError
-from sfda_lightning.experiments import records
+from sfda_lightning.experiments import preflight, records
 from sfda_lightning.experiments.records import Record, Results
 from sfda_lightning.experiments.tracking import Tracking
 from sfda_lightning.methods.checkpoints import plain
 from sfda_lightning.methods.module import ClassifierModule
-from sfda_lightning.recipes.run import Cell, Run, Stage, defaults, digest, method_class, own_code
+from sfda_lightning.recipes import trees
+from sfda_lightning.recipes.checks import within
+from sfda_lightning.recipes.run import (
+    BENCHMARKS,
+    Cell,
+    Run,
+    Stage,
+    datamodule_class,
+    defaults,
+    digest,
+    method_class,
+    own_code,
+)
 from sfda_lightning.resuming import exit_on_sigterm, fit_or_resume, resumable_trainer
+from sfda_lightning.target.guides import GuideUnavailableError
 
 POLL_SECONDS = 1.0
 TRAINER_DEFAULTS: dict[str, Any] = {"num_sanity_val_steps": 0, "enable_model_summary": False, "devices": 1}
@@ -39,14 +54,14 @@ class Runner:
     """Reads images from `root` and writes under `out`. A run takes one device; several processes may share one `out`.
 
     Args:
-        root: The benchmark's folder. With None, records can only be read.
+        root: The benchmark's folder, or the trees that a recipe is run `on`. With None, records can only be read.
         out: Gets `records/`, `sources/`, `guides/` and `unfinished/`.
         data_options: For every DataModule. Records don't hold them, so they must not change the result.
         trainer_options: The same, for every Trainer.
         tracking: Logs each fit to W&B.
     """
 
-    root: Path | None
+    root: Path | Sequence[Path] | None
     out: Path
     data_options: dict[str, Any] = field(default_factory=dict)
     trainer_options: dict[str, Any] = field(default_factory=dict)
@@ -61,6 +76,7 @@ class Runner:
     @exit_on_sigterm()
     def run_all(self, runs: Mapping[Cell, Run]) -> Results:
         """Carry out the runs that have no record, and wait for those of other processes. A failure stops no other."""
+        self.check(runs)
         failures: dict[Cell, str] = {}
         failed_sources: dict[str, str] = {}
         waiting = dict(runs)
@@ -85,6 +101,41 @@ class Runner:
         results.failures |= failures
         return results
 
+    def check(self, runs: Mapping[Cell, Run]) -> None:
+        """List the images and build the modules of the runs that have no record. A mistake raises a ValueError."""
+        known, passed = self.read_all(runs), set()
+        classes: dict[str, list[str] | None] = {}
+
+        @lru_cache(1)
+        def untrained(options: str, *names: str) -> Classifier:
+            with within("[model]", Exception):
+                return Classifier.from_timm(classes=names, **json.loads(options) | {"pretrained": False})
+
+        for cell, run in runs.items():
+            if known.records[cell] or cell in known.failures:
+                continue
+            keys = {side: digest([side, run.datamodule, getattr(run, side).data]) for side in ("source", "target")}
+            with within(f"the task {cell.task}", (ValueError, TypeError, OSError)):
+                classes |= {key: self._classes(run, side) for side, key in keys.items() if key not in classes}
+                source, target = (classes[key] for key in keys.values())
+                if source is None or target is None:
+                    continue
+                preflight.check_classes(cell.task, source, target, run.target.options.get("setting", "closed"))
+            for place, stage in (("[source]", run.source), (f"the row {cell.row!r}", run.target)):
+                if (key := digest([run.model, source, stage.method, stage.options])) not in passed:
+                    model = untrained(json.dumps(run.model), *source)
+                    with within(place, (ValueError, TypeError, GuideUnavailableError)):
+                        preflight.check_module(self._module(run, stage, model))
+                    passed.add(key)
+
+    def recorded_trees(self) -> dict[str, list[str]]:
+        """The name and the domains of each tree that the records were made from."""
+        found: dict[str, set[str]] = {}
+        for record in records.read_every(self.out / "records"):
+            if "domains" in record:
+                found.setdefault(record["settings"]["source"]["data"]["tree"], set()).update(record["domains"])
+        return {tree: sorted(found[tree]) for tree in sorted(found)}
+
     def read_all(self, runs: Mapping[Cell, Run]) -> Results:
         """The records that exist, with no training or writing. A record that cannot be used counts as a failure."""
         results = Results(dict.fromkeys(runs))
@@ -107,11 +158,12 @@ class Runner:
         record, place = records.find(self.record_path(run))
         if record is None:
             return None
-        self._refuse_other_files(place, record["files"], self._at_hand(run, "source") | self._at_hand(run, "target"))
+        current = self._at_hand(run, "source") | self._at_hand(run, "target")
+        self._refuse_other_files(run, place, record["files"], current)
         if own_code(run.target.method):  # the key covers this method's code, and so its defaults
             return record
         unset = {name: value for name, value in defaults(run.target.method).items() if name not in run.target.options}
-        now = plain(unset | _protocol(run.target))
+        now = plain(unset | _protocol(run, run.target))
         recorded = record["arguments"].items()
         if changed := {name: was for name, was in recorded if records.other_default(was, now.get(name))}:
             raise ValueError(f"{place} was made when the defaults were {changed}. {REMEDY}")
@@ -140,13 +192,14 @@ class Runner:
                     raise SourceFailed(f"The source model could not be trained: {error}") from error
         if not path.with_suffix(".json").exists():
             warnings.warn(f"{path} has no .json file beside it, so its training images are unknown.", stacklevel=2)
-        self._refuse_other_files(str(path), self._source_files(run), self._at_hand(run, "source"))
+        self._refuse_other_files(run, str(path), self._source_files(run), self._at_hand(run, "source"))
         return Classifier.load(path)
 
     def _train_source(self, run: Run) -> None:
         images, files = self._prepared(run, "source")
-        domain = run.source.data["domain"]
-        name = f"source model {domain if isinstance(domain, str) else '+'.join(domain)} seed {run.seed}"
+        tree, domain = run.source.data.get("tree"), run.source.data["domain"]
+        domain = (f"{tree}/" if tree else "") + (domain if isinstance(domain, str) else "+".join(domain))
+        name = f"source model {domain} seed {run.seed}"
         torch.manual_seed(run.seed)
         module = self._module(run, run.source, Classifier.from_timm(classes=images.classes, **run.model))
         settings = asdict(run) | {"target": None}
@@ -176,7 +229,7 @@ class Runner:
             "metrics": {name.removeprefix("test/"): value for name, value in metrics.items()},
             "per_class": module.evaluation.per_class,
             "epochs": module.history.epochs,
-        }
+        } | ({"domains": trees.domains_in(self._root(run))} if run.datamodule == "DomainFolders" else {})
 
     def _fit(self, run: Run, stage: Stage, checkpoint: Path, module: Any, images: Any, logger: Any) -> L.Trainer:
         trainer = resumable_trainer(
@@ -193,8 +246,8 @@ class Runner:
         return trainer
 
     def _module(self, run: Run, stage: Stage, model: Classifier) -> ClassifierModule:
-        options: dict[str, Any] = stage.options | _protocol(stage) | {"seed": run.seed}
-        if "guide" in options:
+        options: dict[str, Any] = stage.options | _protocol(run, stage) | {"seed": run.seed}
+        if options.get("guide") is not None:
             options["guide"] = Guide(stage.options["guide"], cache=self.out / "guides")
         return method_class(stage.method)(model, **options)
 
@@ -205,15 +258,46 @@ class Runner:
     # The images, and their hashes
 
     def _data(self, run: Run, stage: Stage) -> data.DomainDataModule:
-        if self.root is None:
+        root, kind = self._root(run), datamodule_class(run.datamodule)
+        options = {name: it for name, it in stage.data.items() if it is not None}
+        options |= {name: it for name, it in self.data_options.items() if it or run.datamodule in BENCHMARKS}
+        if run.datamodule == "DomainFolders":
+            del options["tree"]
+        if issubclass(kind, data.DomainDataModule):
+            return kind(root, **options)
+        shared = {name: options.pop(name) for name in ("batch_size", "holdout", "num_workers") if name in options}
+        return data.as_datamodule(kind(root, **options), **shared)
+
+    def _root(self, run: Run) -> Path:
+        roots = [self.root] if isinstance(self.root, str | Path) else list(self.root or [])
+        if run.datamodule == "DomainFolders":
+            roots = [root for name, root in trees.by_name(roots).items() if name == run.source.data["tree"]]
+        if not roots:
             raise FileNotFoundError("Training needs the benchmark's images. Give their folder as the root.")
-        return getattr(data, run.datamodule)(self.root, **stage.data, **self.data_options)
+        if len(roots) > 1:
+            raise ValueError("Only the recipe `folders`, and those that extend it, take several roots.")
+        return Path(roots[0]).expanduser()
+
+    def _fetched(self, run: Run, side: str) -> data.DomainDataModule:
+        with self._working_on("images", wait=True):  # or each process would download its own copy
+            (images := self._data(run, getattr(run, side))).prepare_data()
+        return images
 
     def _prepared(self, run: Run, side: str) -> tuple[data.DomainDataModule, dict[str, str]]:
-        images = self._data(run, getattr(run, side))
-        with self._working_on("images", wait=True):  # or each process would download its own copy
-            images.prepare_data()
+        images = self._fetched(run, side)
         return images, records.file_hashes(side, images)
+
+    def _classes(self, run: Run, side: str) -> list[str] | None:
+        """None where the images are absent, and either a benchmark's or no longer needed."""
+        try:
+            if run.datamodule in BENCHMARKS:
+                return self._data(run, getattr(run, side)).classes
+            (images := self._fetched(run, side)).num_images  # noqa: B018 (lists them even if the classes are given)
+            return images.classes
+        except FileNotFoundError:
+            if run.datamodule in BENCHMARKS or (side == "source" and self._source_path(run).exists()):
+                return None
+            raise
 
     def _at_hand(self, run: Run, side: str) -> dict[str, str]:
         """The hashes of the "source" or "target" images, or none where those are absent."""
@@ -227,9 +311,10 @@ class Runner:
         note, _ = records.find(self._source_path(run).with_suffix(".json"))
         return note["files"] if note else {}
 
-    def _refuse_other_files(self, place: str, saved: dict[str, str], current: dict[str, str]) -> None:
+    def _refuse_other_files(self, run: Run, place: str, saved: dict[str, str], current: dict[str, str]) -> None:
         if side := records.other_files(saved, current):
-            raise ValueError(f"{place} was made from other {side} images or labels than {self.root} holds. {REMEDY}")
+            root = self._root(run)
+            raise ValueError(f"{place} was made from other {side} images or labels than {root} holds. {REMEDY}")
 
     # The output folder
 
@@ -247,9 +332,10 @@ class Runner:
             shutil.rmtree(self.out / "unfinished" / key, ignore_errors=True)
 
 
-def _protocol(stage: Stage) -> dict[str, Any]:
-    """The papers mirror images and reject by 2-means, unlike the library's defaults. A row may say otherwise."""
-    protocol: dict[str, Any] = {"views": Views(**{"flip": True} | stage.options.get("views", {}))}
-    if stage.options.get("setting") == "open":
+def _protocol(run: Run, stage: Stage) -> dict[str, Any]:
+    """On their benchmarks the papers mirror images and reject by 2-means, unlike the library. A row may differ."""
+    papers = run.datamodule in BENCHMARKS
+    protocol: dict[str, Any] = {"views": Views(**{"flip": papers} | stage.options.get("views", {}))}
+    if papers and stage.options.get("setting") == "open":
         protocol["rejection"] = stage.options.get("rejection", "two-means")
     return protocol

@@ -62,8 +62,9 @@ class Table:
         self.tasks, self.rows, self.seeds = (list(dict.fromkeys(part)) for part in zip(*results.records, strict=True))
         self._present = [record for record in results.records.values() if record]
         self._refuse_mixed_files()
-        self._per_class = recipe.per_class and len(self.tasks) == 1
-        self._parts = recipe.classes if self._per_class else self.tasks
+        self._per_class = recipe.per_class and len(self.tasks) == 1 and bool(recipe.classes or self._present)
+        scored = list(dict.fromkeys(name for record in self._present for name in record.get("per_class", [])))
+        self._parts = (recipe.classes or scored) if self._per_class else self.tasks
         self.columns = [*self._parts, *[AVERAGE] * (len(self._parts) > 1), ORACLE]
         self.lines = [line for row in self.rows for line in self._lines(row)]
 
@@ -88,11 +89,11 @@ class Table:
         if not self.results.checked:
             notes.append("Not all images were at hand, so the records' file lists were not all checked.")
         choices: dict[str, list[str]] = {}
-        for part, settings in self.recipe.ours(self.rows).items():
+        for part, settings in self.recipe.ours(self.rows, self.tasks).items():
             choices.setdefault(_listed(settings), []).append(part)
         notes += [f"Our choice for {', '.join(parts)}: {settings}." for settings, parts in choices.items()]
-        shown = [figures for figures in self.recipe.published if figures.row in self.rows and figures.note]
-        return notes + self.recipe.notes + list(dict.fromkeys(f"{it.origin}: {it.note}" for it in shown))
+        shown = [it for it in self.recipe.published if it.note and it.row in self.rows and self._published(it)]
+        return notes + self.recipe.notes_on(self.rows) + list(dict.fromkeys(f"{it.origin}: {it.note}" for it in shown))
 
     def markdown(self) -> str:
         notes = "".join(f"- {markdown_text(note)}\n" for note in self.notes)
@@ -114,7 +115,7 @@ class Table:
         grid: list[list[Any]] = [["method", "metric", "origin", *header, "protocol", "ours"]]
         for *labels, figures in self.lines:
             numbers = [number for column in self.columns for number in figures.get(column, Figure())]
-            ours = self.recipe.ours(labels[:1]) if labels[2] == MEASURED else {}
+            ours = self.recipe.ours(labels[:1], self.tasks) if labels[2] == MEASURED else {}
             choices = "; ".join(f"{part}: {_listed(settings)}" for part, settings in ours.items())
             grid.append([*labels, *(number and round(number, 3) for number in numbers), self.title, choices])
         return grid

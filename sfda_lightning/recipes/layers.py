@@ -5,14 +5,14 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from sfda_lightning.options import check_choice
+from sfda_lightning.recipes.checks import check_name, check_value, nearest
 
 FOLDER = Path(__file__).parent / "files"
 LENGTHS = ("epochs", "steps")
 KEYS: dict[str, type] = {
     **dict.fromkeys(["extends", "title", "datamodule", "setting"], str),
     **dict.fromkeys(["tasks", "metrics", "notes"], list),
-    **dict.fromkeys(["multi_source", "per_class"], bool),
+    **dict.fromkeys(["multi_source", "per_class", "flip"], bool),
     "shared_classes": int,
     **dict.fromkeys(["domains", "data", "model", "source", "adaptation", "ours"], dict),
 }
@@ -37,7 +37,8 @@ def read(name: str | Path, children: tuple[Path, ...] = ()) -> list[Layer]:
     if isinstance(name, Path) or name.endswith(".toml"):
         path = ((children[-1].parent if children else Path()) / Path(name).expanduser()).resolve()
     if not path.is_file():
-        raise ValueError(f"There is no recipe {str(name)!r}. Give a .toml file, or one of {', '.join(packaged())}.")
+        known = f"Give a .toml file, or one of {', '.join(packaged())}.{nearest(name, packaged())}"
+        raise ValueError(f"There is no recipe {str(name)!r}. {known}")
     if path in children:
         raise ValueError(f"{path} extends itself. Remove one `extends` from the circle.")
     try:
@@ -75,7 +76,7 @@ def _check(layer: Layer) -> None:
     if "borrows" in layer:
         raise ValueError(f'write `ours.extends = "{layer["borrows"]}"` in place of `borrows`.')
     for key, value in layer.items():
-        check_choice("A top-level key", key, [*KEYS, *TABLES_OF_TABLES])
+        check_name("A top-level key", key, [*KEYS, *TABLES_OF_TABLES])
         if not isinstance(value, kind := KEYS.get(key, dict)):
             raise ValueError(f"{key} must be a {kind.__name__}, not {value!r}.")
         tables = layer[key] if key in TABLES_OF_TABLES else {key: value} if kind is dict else {}
@@ -86,6 +87,14 @@ def _check(layer: Layer) -> None:
                 raise ValueError(
                     f'in {name}, write `like = "crco-paper"` or `like = "ebpr-paper"` in place of `preset`.'
                 )
+    for name in (*layer.get("tasks", []), *layer.get("domains", {}).values()):
+        check_value("A task or a domain", name, str)
+    for study in layer.get("studies", {}).values():
+        for key in study:
+            check_name("A study's key", key, ["title", "rows", "notes"])
+    for note in (note for table in (layer, *layer.get("studies", {}).values()) for note in table.get("notes", [])):
+        if not (isinstance(note, str) or (isinstance(note, dict) and note.keys() == {"rows", "text"})):
+            raise ValueError(f'a note is text, or {{ rows = ["shot"], text = "..." }}, not {note!r}.')
     if (ours := layer.get("ours")) and ("extends" in layer or ours != {"extends": str(ours.get("extends"))}):
         raise ValueError("a top-level `ours` holds only `extends`, in place of a plain `extends`.")
     if both := layer.get("rows", {}).keys() & layer.get("variants", {}).keys():

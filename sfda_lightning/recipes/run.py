@@ -4,16 +4,25 @@ import hashlib
 import inspect
 import json
 import pkgutil
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, fields
 from functools import cache
 from typing import Any, NamedTuple, Self
 
-from sfda_lightning import methods
+from lightning import LightningDataModule
+
+from sfda_lightning import data, methods
+from sfda_lightning.data.benchmarks.base import BenchmarkDataModule
 from sfda_lightning.methods import Method
 from sfda_lightning.methods.module import ClassifierModule
-from sfda_lightning.options import check_choice
+from sfda_lightning.recipes.checks import check_name, check_value, imported
+from sfda_lightning.recipes.names_alone import NamesAlone
+from sfda_lightning.recipes.trees import DomainFolders
+from sfda_lightning.views import Views
 
-BUILT_IN = [name for name in methods.__all__ if name not in ("Method", "ClassifierModule")]
+BUILT_IN = {name: getattr(methods, name) for name in methods.__all__ if name not in ("Method", "ClassifierModule")}
+BUILT_IN["NamesAlone"] = NamesAlone
+BENCHMARKS = {name: it for name, it in vars(data).items() if BenchmarkDataModule in getattr(it, "__bases__", ())}
+DATAMODULES = BENCHMARKS | {"DomainFolders": DomainFolders}
 
 
 class Cell(NamedTuple):
@@ -42,13 +51,21 @@ class Stage:
         """Sort a recipe's flat table of settings into the fields, and refuse any that the method does not take."""
         options = dict(settings)
         method, epochs, steps = (options.pop(name, None) for name in ("method", "epochs", "steps"))
+        if not isinstance(method, str):
+            raise ValueError(f"A row needs `method` or `like`, but has only {', '.join(settings) or 'a name'}.")
         data = data | {name: options.pop(name) for name in ("batch_size", "holdout") if name in options}
         for length in (epochs, steps):
             if length is not None and (type(length) is not int or length < 1):
                 raise ValueError(f"A length is a whole number of epochs or steps, 1 or more, not {length!r}.")
-        arguments = defaults(method)
-        for name in options:
-            check_choice(f"An argument of {method}", name, arguments)
+        arguments = _parameters(method)
+        for name, value in options.items():
+            if name not in arguments:
+                check_name(f"An argument of {method}", name, [*arguments, "epochs", "steps", "batch_size", "like"])
+            check_value(name, value, arguments[name].annotation)
+        if not isinstance(views := options.get("views", {}), dict):
+            raise ValueError(f"views is a table, as in `views.flip = true`, not {views!r}.")
+        for name in views:
+            check_name("A key of `views`", name, [it.name for it in fields(Views)])
         return cls(method, data, options, epochs, steps)
 
 
@@ -65,14 +82,17 @@ class Run:
 
     @property
     def key(self) -> str:
-        """Names the run's record. It changes with any setting, and with the code of a user's method."""
+        """Names the run's record. It changes with any setting, and with the code of a user's method or DataModule."""
         code = own_code(self.target.method)
-        return digest(asdict(self) | ({"code": code} if code else {}))
+        return digest(self._described() | ({"code": code} if code else {}))
 
     @property
     def source_key(self) -> str:
         """Names the source model, which runs that differ only in their target share."""
-        return digest(asdict(self) | {"target": None})
+        return digest(self._described() | {"target": None})
+
+    def _described(self) -> dict[str, Any]:
+        return asdict(self) | ({} if self.datamodule in DATAMODULES else {"data_code": _class_code(self.datamodule)})
 
 
 def digest(settings: Any) -> str:
@@ -82,23 +102,23 @@ def digest(settings: Any) -> str:
 
 def method_class(name: str) -> type[ClassifierModule]:
     """A built-in module by its name, or a user's method as "module:Class"."""
-    if ":" not in str(name):
-        check_choice("method", name, [*BUILT_IN, "your_module:YourMethod"])
-        return getattr(methods, name)
-    try:
-        found = pkgutil.resolve_name(name)
-    except (ImportError, AttributeError, ValueError) as error:
-        raise ValueError(f"Cannot import {name!r}: {error}. Is its module installed, or on PYTHONPATH?") from error
-    if not (isinstance(found, type) and issubclass(found, Method)):  # any other module could train on target labels
-        raise ValueError(f"{name!r} is not a subclass of sfda_lightning.Method.")
-    return found
+    if ":" in name:
+        return imported(name, Method, "sfda_lightning.Method")  # any other module could train on target labels
+    check_name("method", name, [*BUILT_IN, "your_module:YourMethod"])
+    return BUILT_IN[name]
 
 
-@cache
+def datamodule_class(name: str) -> Any:
+    """A benchmark's DataModule or `DomainFolders` by its name, or a user's as "module:Class"."""
+    if ":" in name:
+        return imported(name, LightningDataModule, "LightningDataModule")
+    check_name("datamodule", name, [*DATAMODULES, "your_module:YourDataModule"])
+    return DATAMODULES[name]
+
+
 def defaults(name: str) -> dict[str, Any]:
     """The arguments that a recipe may set, with their defaults. They include those of the method's bases."""
-    arguments = [it for cls in reversed(_lineage(name)) for it in inspect.signature(cls).parameters.values()]
-    return {it.name: it.default for it in arguments if it.kind != it.VAR_KEYWORD and it.name not in ("model", "seed")}
+    return {argument: it.default for argument, it in _parameters(name).items()}
 
 
 @cache  # an edit during a run must not change the run's key
@@ -106,6 +126,18 @@ def own_code(name: str) -> list[str]:
     """The text of the user's files that define the method and its bases."""
     modules = {cls.__module__ for cls in _lineage(name) if cls.__module__.split(".")[0] != "sfda_lightning"}
     return [inspect.getsource(pkgutil.resolve_name(f"{module}:")) for module in sorted(modules)]
+
+
+@cache
+def _class_code(name: str) -> str:
+    """Only the class: an edit to a method in the same file must not cost the source models."""
+    return inspect.getsource(datamodule_class(name))
+
+
+@cache
+def _parameters(name: str) -> dict[str, inspect.Parameter]:
+    arguments = [it for cls in reversed(_lineage(name)) for it in inspect.signature(cls).parameters.values()]
+    return {it.name: it for it in arguments if it.kind != it.VAR_KEYWORD and it.name not in ("model", "seed")}
 
 
 def _lineage(name: str) -> list[type]:

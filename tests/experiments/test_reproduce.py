@@ -55,12 +55,12 @@ def test_a_method_of_ones_own_is_a_row_and_runs_again_once_edited(command, recip
 
     code = (SCRIPT.parent / "own_method.py").read_text().replace("(model, **", "(model, decay_rate=5, **")
     (tmp_path / "mine.py").write_text(code)
-    recipe_file.write_text(recipe_file.read_text() + 'rows.mine = { method = "mine:SelfTraining", momentum = 0 }')
+    recipe_file.write_text(recipe_file.read_text() + 'rows.mine = { method = "mine:SelfTraining", confidence = 0.5 }')
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
     first = reproduce()
     (tmp_path / "mine.py").write_text(code.replace('"pseudo_label":', '"renamed":'))
     [added] = [record for name, record in reproduce().items() if name not in first]
-    assert (added["settings"]["target"]["method"], added["arguments"]["momentum"]) == ("mine:SelfTraining", 0)
+    assert (added["settings"]["target"]["method"], added["arguments"]["confidence"]) == ("mine:SelfTraining", 0.5)
     assert added["arguments"]["decay_rate"] == 5 and "epoch/renamed" in added["epochs"][-1]
     assert "| mine " in next((tmp_path / "out/tables").glob("*.md")).read_text()
 
@@ -80,7 +80,7 @@ def test_a_failed_run_is_missing_and_sets_the_exit_code(command, recipe_file, tm
 @pytest.mark.parametrize(
     ("more", "message"),
     [
-        (["--methods", "nrc"], "'shot-im'"),
+        (["--methods", "shotim"], "Did you mean 'shot-im'"),
         (["--study", "x"], "'crco-table5'"),
         (["--device", "gpu0"], "invalid device"),
     ],

@@ -119,3 +119,15 @@ def test_records_of_different_copies_share_no_table():
     next(iter(mixed.records.values()))["files"]["target"] = "another"
     with pytest.raises(ValueError, match="different copies of the target 'webcam'"):
         Table(recipe, mixed)
+
+
+def test_footnotes_concern_the_table_s_own_rows_and_tasks():
+    def notes(name, task, *rows):
+        return " ".join(Table(load(name), results(load(name), {}, [task], rows)).notes)
+
+    assert not any(word in notes("office31", "A:W", "source", "shot") for word in ("CRCo", "EBPR", "guide"))
+    assert "CRCo follows" in notes("office31", "A:W", "crco-aad") and "EBPR" not in notes("office31", "A:W", "crco-aad")
+    assert "names-alone, consensus: a guide" in notes("office31", "A:W", "shot", "names-alone", "consensus")
+    assert "with amazon" in notes("office31-small", "A:W", "shot")
+    assert "with amazon" not in notes("office31-small", "D:W", "shot")
+    assert "Table 4" not in notes("office-home", "Ar:Cl", "pgtc")  # its figure is over all tasks, so it is not shown

@@ -4,11 +4,11 @@ from functools import cache
 
 import pytest
 
-import sfda_lightning
-from sfda_lightning import EBPR, Classifier, CRCo, Views, data
+from sfda_lightning import EBPR, AdaContrast, Classifier, CRCo, Views
 from sfda_lightning.experiments import Cell, Run, Stage
 from sfda_lightning.methods.checkpoints import plain
 from sfda_lightning.recipes import Recipe
+from sfda_lightning.recipes.run import datamodule_class, method_class
 
 load = cache(Recipe.load)
 TWELVE = [
@@ -31,16 +31,18 @@ def own(tmp_path, text, name="mine.toml"):
 def test_every_row_of_every_recipe_and_study_builds_its_method_and_data():
     model, stages = Classifier.from_timm("test_resnet", ["a", "b"], 32, pretrained=False), {}
     for recipe in map(load, Recipe.names()):
+        recipe = recipe.on_domains({"tree": ["a", "b"]}) if recipe.takes_trees else recipe
         in_studies = {row for name in recipe.studies for row in recipe.study(name).rows}
         assert in_studies | set(recipe.rows) == {*recipe.rows, *recipe.variants}
+        prior = "estimate" if recipe.takes_trees else "uniform"
         for cell, run in recipe.runs(list(recipe.tasks)[:1], recipe.rows + recipe.variants).items():
-            assert run.target.options.get("prior") == (None if cell.row == "source" else "uniform")
+            assert run.target.options.get("prior") == (None if cell.row in ("source", "names-alone") else prior)
             for stage in (run.source, run.target):
-                getattr(data, run.datamodule)("nowhere", **stage.data)
+                datamodule_class(run.datamodule)("nowhere", **{k: v for k, v in stage.data.items() if k != "tree"})
                 stages[json.dumps([stage.method, stage.options], sort_keys=True)] = stage
     for stage in stages.values():
         options = stage.options | {"views": Views(**stage.options.get("views", {}))}
-        getattr(sfda_lightning, stage.method)(model, **options)
+        method_class(stage.method)(model, **options)
 
 
 @pytest.mark.parametrize("name", Recipe.names())
@@ -52,7 +54,7 @@ def test_published_rows_have_every_column_and_their_published_average(name):
         assert set(parts) in (set(), set(recipe.classes if recipe.per_class else recipe.tasks))
         assert not parts or statistics.fmean(parts.values()) == pytest.approx(figures["average"], abs=0.1), row
     assert bool(recipe.published) == (
-        "small" not in name and name not in ("domainnet", "domainnet-126", "office31-short")
+        "small" not in name and name not in ("domainnet", "domainnet-126", "office31-short", "folders")
     )
 
 
@@ -112,6 +114,7 @@ def test_published_settings():
     assert run_of("office-home-vit", "Ar:Cl", "im-caco").target.data["batch_size"] == 56
     for row, method in {"crco-paper": CRCo, "ebpr-paper": EBPR}.items():
         assert run_of("office31", "A:W", row).target.options.items() >= plain(method.PAPER).items()
+    assert run_of("visda-c", "S:R", "adacontrast").target.options.items() >= AdaContrast.PAPER.items()
 
 
 def test_a_row_overrides_the_paper_row_that_it_is_like(tmp_path):
@@ -180,11 +183,35 @@ def test_own_recipe(tmp_path):
         ("tasks = []", "at least one task"),
         ("rows.shot = 3", "must be tables of settings"),
         ("rows.shot.label_wieght = 1", "argument of SHOT.*not 'label_wieght'"),
-        ('rows.x.method = "Mine"', "'SHOT'.*not 'Mine'"),
+        ('rows.x.method = "Tnet"', "row 'x'.*'SHOT'.*not 'Tnet'. Did you mean 'Tent'"),
+        ('rows.x.like = "shoot"', "Did you mean 'shot'"),
+        ("rows.x.lr = 1", "needs `method` or `like`"),
+        ("rows.shot.epoch = 1", "Did you mean 'epochs'"),
+        ('rows.shot.lr = "1e-3"', "lr must be a number or \"none\", not '1e-3'"),
+        ("rows.aad.neighbours = 2.5", "row 'aad'.*a whole number"),
+        ('rows.ebpr.aet = "false"', "true or false"),
+        ('rows.crco.labels_from = "teachr"', "Did you mean 'teacher'"),
+        ("rows.shot.views.filp = true", "Did you mean 'flip'"),
+        ("source.label_smothing = 0", r"\[source\].*Did you mean 'label_smoothing'"),
+        ("sources.dslr.lrr = 1", r"\[sources.dslr\].*Did you mean 'lr'"),
+        ("model.imagesize = 32", "Did you mean 'image_size'"),
+        ("data.holdot = 0.1", "Did you mean 'holdout'"),
+        ('metric = ["accuracy"]', "Did you mean 'metrics'"),
+        ('datamodule = "Office31"', "datamodule must be one of"),
+        ('datamodule = "sfda_lightning.data:Office31Module"', "Did you mean 'Office31DataModule'"),
+        ('datamodule = "sfda_lightning:SHOT"', "not a subclass of LightningDataModule"),
+        ('domains = { A = "amazon", W = "webcma" }', "Did you mean 'webcam'"),
+        ('tasks = ["amazn:webcam"]', "Did you mean 'amazon:webcam'"),
+        ('studies.mine.rows = ["ebrp"]', "Did you mean 'ebpr'"),
+        ('studies.mine.row = ["ebpr"]', "Did you mean 'rows'"),
+        ("notes = [3]", "a note is text"),
+        ("published.mine.shott = [1]", "Did you mean 'shot'"),
+        ('published.mine = { columns = ["A:X"], shot = [1] }', "A published column"),
         ('rows.x.method = "nowhere:NRC"', "Cannot import 'nowhere:NRC'.*PYTHONPATH"),
         ('rows.x.method = "examples.own_method:Absent"', "Cannot import.*no attribute 'Absent'"),
         ('rows.x.method = "sfda_lightning:SourceModel"', "not a subclass of sfda_lightning.Method"),
-        ('rows.x = { method = "examples.own_method:SelfTraining", momentun = 0 }', "'momentum'.*not 'momentun'"),
+        ('rows.x.method = "examples.own_method:SelfTrainig"', "Did you mean 'SelfTraining'"),
+        ('rows.x = { method = "examples.own_method:SelfTraining", confidnece = 0.5 }', "Did you mean 'confidence'"),
         ('rows.x.like = "x"', "like itself"),
         ('rows.x = { like = "shot", preset = "PAPER" }', 'like = "crco-paper".*in place of `preset`'),
         ('borrows = "office31"', 'ours.extends = "office31"'),
@@ -203,6 +230,25 @@ def test_own_recipe(tmp_path):
 def test_mistakes_are_named_on_loading(tmp_path, text, message):
     with pytest.raises(ValueError, match=message):
         own(tmp_path, f'extends = "office31-small"\n{text}')
+
+
+def test_a_length_and_a_backbone_may_come_from_the_command(tmp_path):
+    text = 'datamodule = "Office31DataModule"\ndomains = { A = "amazon", W = "webcam" }\nrows.mine.method = "SHOT"'
+    recipe = own(tmp_path, text)
+    for lacking, change in [("source", {"source_epochs": 3}), ("'mine'", {"epochs": 2}), ("model", {"backbone": "b"})]:
+        with pytest.raises(ValueError, match=f"{lacking}.* needs"):
+            recipe.runs()
+        recipe = recipe.changed(**change)
+    run = run_of(recipe, "A:W", "mine")
+    assert (run.source.epochs, run.target.epochs, run.model) == (3, 2, {"name": "b"})
+    assert run_of(own(tmp_path, 'extends = "office31"\nrows.mine.method = "SHOT"'), "A:W", "shot").target.epochs == 15
+
+
+def test_flip_reaches_every_fit_and_keeps_a_row_s_other_views():
+    run = run_of(load("office31").changed(flip=False), "A:W", "crco")
+    assert run.source.options["views"] == {"flip": False}
+    assert run.target.options["views"] == {"flip": False, "min_area": 0.08, "cutout": 16}
+    assert load("office31").changed(flip=False).published == ()
 
 
 def test_unknown_and_circular_recipes(tmp_path):
