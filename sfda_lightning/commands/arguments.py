@@ -54,6 +54,8 @@ Run a benchmark's tasks x methods x seeds, and write its table beside the publis
   sfda reproduce office31-small --root data/office31 --tasks amazon:webcam webcam:dslr
   sfda reproduce office-home --root data/office-home --download --seeds 0 1 2 --device cuda:0
   sfda reproduce office-home --root data/office-home --study crco-table5
+  sfda reproduce folders --root my-data --seeds 0 1 2         any tree of <domain>/<class>/
+  sfda reproduce folders --root trees/* --tasks source:target
 
 Kill it at any time: the same command goes on from the last epoch and skips what is done. A run takes one device.
 For several, start the command once for each, with the same --out, and they share the work.
@@ -145,8 +147,8 @@ def _export(parser: Parser) -> None:
 
 def _reproduce(parser: Parser) -> None:
     add = parser.add_argument
-    add("recipe", metavar="RECIPE", help="one of those below, or your own .toml file")
-    add("--root", type=path, metavar="FOLDER", help="the folder with the benchmark's domains, or with its archives")
+    add("recipe", nargs="?", metavar="RECIPE", help="one of those below, or your own .toml file")
+    add("--root", nargs="+", metavar="FOLDER", help="the domains' folder, or their archives'; several for folders")
     add("--out", type=path, default="runs", metavar="FOLDER", help="for records, models and tables (default: runs)")
     add("--download", action="store_true", help="fetch the benchmark into --root if it is not there")
     add("--table-only", action="store_true", help="train nothing, and make the table from the records in --out")
@@ -161,7 +163,7 @@ def _reproduce(parser: Parser) -> None:
     add("--study", help="an ablation or a sweep from those below, in place of the main table")
     _hardware(parser)
 
-    add = parser.add_argument_group("changes for a short run, which the table and the records show").add_argument
+    add = parser.add_argument_group("changes to the recipe, which the table and the records show").add_argument
     add("--backbone", help="a timm name, with its weights' tag")
     add("--image-size", type=int, metavar="N")
     add("--no-pretrained", dest="pretrained", action="store_false", default=None, help="start from random weights")
@@ -169,6 +171,7 @@ def _reproduce(parser: Parser) -> None:
     add("--source-epochs", type=int, metavar="N")
     add("--epochs", type=int, metavar="N", help="of adaptation, for every method")
     add("--steps", type=int, metavar="N", help="in place of --epochs")
+    add("--flip", action=argparse.BooleanOptionalAction, help="mirror images (default: only on the papers' benchmarks)")
 
 
 def _out(parser: Parser, kind: str, meaning: str) -> None:

@@ -81,6 +81,7 @@ def test_a_failed_run_is_missing_and_sets_the_exit_code(command, recipe_file, tm
     ("more", "message"),
     [
         (["--methods", "shotim"], "Did you mean 'shot-im'"),
+        (["--root", "a", "b"], "takes one --root"),
         (["--study", "x"], "'crco-table5'"),
         (["--device", "gpu0"], "invalid device"),
     ],
