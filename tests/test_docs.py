@@ -65,6 +65,7 @@ class Readers(dict):
             "method": lambda: SHOT(self["model"]),
             "trainer": L.Trainer,
             "my_dataset": lambda: TensorDataset(*toy_images(4)),
+            "imagenet_network": lambda: timm.create_model("test_resnet", num_classes=1000),
             "my_network": lambda: timm.create_model("test_resnet", num_classes=3),
             "torchvision_model": lambda: torchvision.models.resnet18(num_classes=3),
             "hugging_face_model": hugging_face_model,

@@ -43,7 +43,8 @@ def preprocessing_of(network: nn.Module, processor: Any, weights: Any, given: Se
     if "resize" in found and "resize" not in given:  # at another size, crop the same share
         sides = zip(shape_of(size), shape_of(found["resize"]), shape_of(found["image_size"]), strict=True)
         settings["resize"] = [side * resize // crop for side, resize, crop in sides]
-    return Preprocessing(**{"resize": resize_for(size)} | settings)
+    settings.setdefault("resize", resize_for(size))
+    return Preprocessing(**settings)
 
 
 def _from_torchvision(weights: Any) -> Settings:
