@@ -19,7 +19,16 @@ from sfda_lightning import Classifier, Method, Outputs
 from sfda_lightning.callbacks import State
 from sfda_lightning.data import Batch
 from sfda_lightning.distributed import gather, make_equal
-from sfda_lightning.testing.toys import AfterStep, FixedViews, MakeMethod, differing, quiet_trainer, snapshot, toy_data
+from sfda_lightning.testing.toys import (
+    AfterStep,
+    FixedViews,
+    MakeMethod,
+    differing,
+    evaluated_batches,
+    quiet_trainer,
+    snapshot,
+    toy_data,
+)
 
 PATIENCE = 300  # seconds after which a process is taken to hang
 
@@ -119,8 +128,7 @@ def fit_on_two_ranks(make: MakeMethod, resnet: Classifier, vit: Classifier, fold
     # The ranks are left unseeded, as a user may leave them.
     torch.seed()
     method, saver = make(resnet), ModelCheckpoint(folder, "{epoch}", save_top_k=-1)
-    evaluated: list[int] = []
-    method.model.encoder.register_forward_hook(lambda net, _, out: None if net.training else evaluated.append(len(out)))
+    evaluated = evaluated_batches(method)
     checks = [AfterStep(assert_ranks_agree), saver]
     quiet_trainer(max_epochs=2, limit_val_batches=0, callbacks=checks, **ddp).fit(method, toy_data())
     resumed = make(resnet)

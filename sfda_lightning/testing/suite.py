@@ -15,9 +15,10 @@ from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.strategies import DDPStrategy
 from torch.utils.data import DataLoader, TensorDataset
 
-from sfda_lightning import SHOT, Method, Step, Views
+from sfda_lightning import SHOT, Classifier, Method, Step, Views
 from sfda_lightning.callbacks import Census, NonFiniteError, State
 from sfda_lightning.data import DatasetDataModule
+from sfda_lightning.internals import batch_norms
 from sfda_lightning.testing import processes
 from sfda_lightning.testing.operations import WatchStep
 from sfda_lightning.testing.toys import (
@@ -26,8 +27,10 @@ from sfda_lightning.testing.toys import (
     AfterStep,
     FixedViews,
     MakeMethod,
+    Trainable,
     UpsideDownViews,
     differing,
+    evaluated_batches,
     exact_arithmetic,
     quiet_trainer,
     snapshot,
@@ -53,8 +56,21 @@ class MethodSuite:
         with exact_arithmetic():
             yield
 
+    def source(self, kind: Any = "resnet") -> Classifier:
+        """The toy model. The ViT gets a BatchNorm if the method refuses it with a ValueError that asks for one."""
+        model = toy_model(kind)
+        try:
+            if kind == "vit":
+                type(self).method(model)
+        except ValueError as error:
+            if "BatchNorm" not in str(error):
+                raise
+            model = copy.deepcopy(model)
+            model.bottleneck = torch.nn.BatchNorm1d(model.head.weight.shape[1]).eval()
+        return model
+
     def make(self, kind: Any = "resnet", **options: Any) -> Method:
-        return type(self).method(toy_model(kind), **{"seed": 0} | options)
+        return type(self).method(self.source(kind), **{"seed": 0} | options)
 
     def fitted(self, method: Method | None = None, data: Any = None, resume: Any = None, **options: Any) -> Method:
         method = method or self.make()
@@ -65,15 +81,13 @@ class MethodSuite:
 
     @pytest.mark.parametrize("kind", ["resnet", "vit"])
     def test_trains_a_copy(self, kind: Any) -> None:
-        source = copy.deepcopy(toy_model(kind).state_dict())
-        method = self.fitted(self.make(kind, prior="uniform"), max_epochs=2)
+        source, watch = copy.deepcopy(self.source(kind).state_dict()), Trainable()
+        method = self.fitted(self.make(kind, prior="uniform"), max_epochs=2, callbacks=[watch])
         changed = differing(source, method.model.state_dict())
-        assert {name for name, weight in method.model.named_parameters() if not weight.requires_grad}.isdisjoint(
-            changed
-        )
-        assert any(name.startswith("encoder") and name.endswith("weight") for name in changed)
-        assert any(name.endswith("running_mean") for name in changed) == (kind == "resnet")
-        assert differing(source, toy_model(kind).state_dict()) == []
+        assert changed and (dict(method.model.named_parameters()).keys() - watch.names).isdisjoint(changed)
+        assert any(name.startswith("encoder") and name.endswith("weight") for name in changed) == watch.backbone
+        assert any(name.endswith("running_mean") for name in changed) == bool(batch_norms(method.model))
+        assert differing(source, self.source(kind).state_dict()) == []
         assert not method.model.training
         assert math.isfinite(method.history.epochs[-1]["epoch/loss"])
 
@@ -92,10 +106,11 @@ class MethodSuite:
     def test_an_uneven_target_keeps_the_sources_statistics_if_asked_to(self, tmp_path: Path) -> None:
         images, labels = toy_images(48)
         data = DatasetDataModule(TensorDataset(images[labels < 2]), batch_size=8)
-        saver = ModelCheckpoint(tmp_path, "{epoch}", save_top_k=-1)
-        method = self.fitted(self.make(prior={"red": 3, "green": 1}), data, max_epochs=2, callbacks=[saver])
+        saver, watch = ModelCheckpoint(tmp_path, "{epoch}", save_top_k=-1), Trainable()
+        method = self.fitted(self.make(prior={"red": 3, "green": 1}), data, max_epochs=2, callbacks=[saver, watch])
         changed = differing(toy_model().state_dict(), method.model.state_dict())
-        assert changed and any("running" in name for name in changed) != ("statistics" in method.states)
+        assert changed or not watch.backbone
+        assert any("running" in name for name in changed) != ("statistics" in method.states)
         resumed = self.fitted(self.make(prior={"red": 3, "green": 1}), data, tmp_path / "epoch=0.ckpt", max_epochs=2)
         assert differing(snapshot(method), snapshot(resumed)) == []
 
@@ -108,8 +123,7 @@ class MethodSuite:
         assert [differing(labelled, other) for other in others] == [[], []]
 
     def test_one_pass_serves_validation_and_state(self) -> None:
-        method, passed = self.make(), []
-        method.model.encoder.register_forward_hook(lambda net, _, out: passed.append(0 if net.training else len(out)))
+        passed = evaluated_batches(method := self.make())
         self.fitted(method, max_epochs=10, limit_train_batches=1, num_sanity_val_steps=0)
         assert sum(passed) <= 25 * (2 + 10)  # before the first step, one with each kind of BatchNorm statistics
 
@@ -225,7 +239,7 @@ class MethodSuite:
 
             return run
 
-        model = copy.deepcopy(toy_model("vit"))
+        model = copy.deepcopy(self.source("vit"))
         model.compile(backend=backend)
         torch.compiler.reset()
         compiled = self.fitted(
@@ -304,14 +318,16 @@ class MethodSuite:
     # Several processes
 
     def test_ddp(self, tmp_path: Path) -> None:
-        make = type(self).method
-        processes.run_ranks(partial(processes.fit_on_two_ranks, make, toy_model(), toy_model("vit"), tmp_path))
+        vit = self.source("vit")
+        processes.run_ranks(partial(processes.fit_on_two_ranks, type(self).method, toy_model(), vit, tmp_path))
         gradient = processes.first_gradients(self.make("vit", views=FixedViews()), accelerator="cpu")
         alone = processes.evaluation(self.make(), accelerator="cpu")
         for rank in range(2):
             result = torch.load(tmp_path / f"rank{rank}.pt")
-            assert gradient.abs().max() > 1e-3
-            torch.testing.assert_close(result["gradient"], gradient, atol=1e-4 * float(gradient.abs().max()), rtol=1e-3)
+            if not batch_norms(vit):  # or else a split batch has other statistics
+                largest = float(gradient.abs().max())
+                assert largest > 1e-3
+                torch.testing.assert_close(result["gradient"], gradient, atol=1e-4 * largest, rtol=1e-3)
             torch.testing.assert_close(result["predicted"], alone["predicted"], atol=1e-4, rtol=1e-4)
             assert result["metrics"] == alone["metrics"]
             assert rank or result["one_device"] == alone["metrics"]
@@ -323,6 +339,7 @@ class MethodSuite:
         strategy = DDPStrategy(start_method=self.start_method or processes.fork_server().get_start_method())
         options = {"strategy": strategy, "devices": 2, "callbacks": [processes.OwnWeights(), agree]}
         spawned = self.fitted(self.make("vit", views=FixedViews()), max_epochs=2, **options)
-        alone = self.fitted(self.make("vit", views=FixedViews()), max_epochs=2, accelerator="cpu")
-        assert differing(spawned.model.state_dict(), toy_model("vit").state_dict())
-        torch.testing.assert_close(spawned.model.state_dict(), alone.model.state_dict(), atol=1e-5, rtol=1e-4)
+        assert differing(spawned.model.state_dict(), self.source("vit").state_dict())
+        if not batch_norms(spawned.model):
+            alone = self.fitted(self.make("vit", views=FixedViews()), max_epochs=2, accelerator="cpu")
+            torch.testing.assert_close(spawned.model.state_dict(), alone.model.state_dict(), atol=1e-5, rtol=1e-4)

@@ -125,3 +125,20 @@ class AfterStep(State):
 
     def on_train_batch_end(self, trainer: L.Trainer, method: Any, *_: Any) -> None:
         self.action(method)
+
+
+class Trainable(L.Callback):
+    """Notes the `names` of the model's weights that may train in a fit, and whether the `backbone` has any."""
+
+    def on_train_start(self, trainer: L.Trainer, method: Any) -> None:
+        self.names = {name for name, weight in method.model.named_parameters() if weight.requires_grad}
+        self.backbone = any(name.startswith("encoder") for name in self.names)
+
+
+def evaluated_batches(method: Method) -> list[int]:
+    """A list that grows by the size of each batch that the backbone sees outside a training step."""
+    sizes: list[int] = []
+    method.model.encoder.register_forward_hook(
+        lambda network, _, output: None if network.training or torch.is_grad_enabled() else sizes.append(len(output))
+    )
+    return sizes

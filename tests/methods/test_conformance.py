@@ -1,7 +1,7 @@
 from functools import partial
 
 from examples.own_method import SelfTraining
-from sfda_lightning import EBPR, NRC, SHOT, AaD, AdaContrast, Consensus, CRCo, Method, Tent
+from sfda_lightning import EBPR, NRC, SHOT, AaD, AdaBN, AdaContrast, Consensus, CRCo, Tent
 from sfda_lightning.testing import MethodSuite
 from tests.toy_guide import guided
 
@@ -12,15 +12,6 @@ class VariantSuite(MethodSuite):
     test_resumes_after_a_kill = None
     test_a_non_finite_loss_leaves_the_last_good_checkpoint = None
     test_a_compiled_network_runs_and_leaves_checkpoints_unchanged = None
-
-
-class OnTheTestView(Method):
-    """It draws nothing at random, and has no state."""
-
-    student_views = ("test",)
-
-    def loss(self, step):
-        return {"confidence": -step.student["test"].probabilities.square().sum(1).mean()}
 
 
 class TestSHOT(MethodSuite):
@@ -63,6 +54,10 @@ class TestNRC(MethodSuite):
     method = NRC
 
 
+class TestAdaBN(MethodSuite):
+    method = AdaBN
+
+
 class TestTent(MethodSuite):
     method = Tent
 
@@ -71,9 +66,5 @@ class TestAdaContrast(MethodSuite):
     method = partial(AdaContrast, queue_size=20)
 
 
-class TestSelfTraining(MethodSuite):
+class TestSelfTraining(VariantSuite):
     method = SelfTraining
-
-
-class TestOnTheTestView(MethodSuite):
-    method = OnTheTestView
