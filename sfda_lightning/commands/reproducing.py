@@ -64,11 +64,13 @@ def _on_trees(recipe: Recipe, roots: list[Path], args: Namespace) -> Recipe:
         raise ValueError(f"{recipe.name} has nothing to download. Leave out --download.")
     if args.root:
         return recipe.on(*roots)
-    reader, shown = Runner(None, args.out), {}
+    reader = Runner(None, args.out)
     if not (recorded := reader.recorded_trees()):
         raise ValueError(f"{args.out} has no record of any tree. Give the --out that the runs had.")
+    shown = {}
     for tree, domains in recorded.items():
         with suppress(ValueError):  # it lacks a domain that was asked for
             results = reader.read_all(_planned(recipe.on_domains({tree: domains}), args)[1])
-            shown |= {tree: domains} if results.failures or any(results.records.values()) else {}
+            if results.failures or any(results.records.values()):
+                shown[tree] = domains
     return recipe.on_domains(shown or recorded)

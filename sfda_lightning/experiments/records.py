@@ -48,10 +48,10 @@ def find(path: Path) -> tuple[Record | None, str]:
 
 
 def read_every(folder: Path) -> Iterator[Record]:
-    """The records of all the files and archives in `folder`."""
-    for file in sorted(folder.glob("*.json")):
+    """The records of all the files and archives in `folder`, without the hidden files that macOS leaves."""
+    for file in sorted(folder.glob("[!.]*.json")):
         yield _parsed(file.read_bytes(), str(file))
-    for archive in sorted(folder.glob("*.jsonl")):
+    for archive in sorted(folder.glob("[!.]*.jsonl")):
         for number, line in enumerate(archive.read_bytes().splitlines(), 1):
             yield _parsed(line, f"Line {number} of {archive}")["record"]
 

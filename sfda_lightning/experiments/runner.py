@@ -6,7 +6,7 @@ import shutil
 import time
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import asdict, dataclass, field
 from functools import lru_cache
 from pathlib import Path
@@ -16,9 +16,10 @@ import lightning as L
 import torch
 from filelock import FileLock, Timeout
 
-from sfda_lightning import Classifier, Views, data
+from sfda_lightning import Classifier, Views
 from sfda_lightning.callbacks import Guide, NonFiniteError
 from sfda_lightning.experiments import preflight, records
+from sfda_lightning.experiments.images import Images
 from sfda_lightning.experiments.records import Record, Results
 from sfda_lightning.experiments.tracking import Tracking
 from sfda_lightning.methods.checkpoints import plain
@@ -30,7 +31,6 @@ from sfda_lightning.recipes.run import (
     Cell,
     Run,
     Stage,
-    datamodule_class,
     defaults,
     digest,
     method_class,
@@ -69,7 +69,7 @@ class Runner:
 
     def __post_init__(self) -> None:
         self.out = Path(self.out).expanduser()
-        self._hashes: dict[str, dict[str, str]] = {}  # hashing a large domain takes minutes
+        self._images = Images(self.root, self.data_options, self.out / "unfinished" / "images.lock")
 
     # Many runs
 
@@ -103,8 +103,8 @@ class Runner:
 
     def check(self, runs: Mapping[Cell, Run]) -> None:
         """List the images and build the modules of the runs that have no record. A mistake raises a ValueError."""
+        self._refuse_other_trees({run.tree for run in runs.values() if run.tree})
         known, passed = self.read_all(runs), set()
-        classes: dict[str, list[str] | None] = {}
 
         @lru_cache(1)
         def untrained(options: str, *names: str) -> Classifier:
@@ -114,10 +114,8 @@ class Runner:
         for cell, run in runs.items():
             if known.records[cell] or cell in known.failures:
                 continue
-            keys = {side: digest([side, run.datamodule, getattr(run, side).data]) for side in ("source", "target")}
             with within(f"the task {cell.task}", (ValueError, TypeError, OSError)):
-                classes |= {key: self._classes(run, side) for side, key in keys.items() if key not in classes}
-                source, target = (classes[key] for key in keys.values())
+                source, target = self._classes(run, "source"), self._classes(run, "target")
                 if source is None or target is None:
                     continue
                 preflight.check_classes(cell.task, source, target, run.target.options.get("setting", "closed"))
@@ -131,9 +129,8 @@ class Runner:
     def recorded_trees(self) -> dict[str, list[str]]:
         """The name and the domains of each tree that the records were made from."""
         found: dict[str, set[str]] = {}
-        for record in records.read_every(self.out / "records"):
-            if "domains" in record:
-                found.setdefault(record["settings"]["source"]["data"]["tree"], set()).update(record["domains"])
+        for tree, record in self._tree_records():
+            found.setdefault(tree, set()).update(record["domains"])
         return {tree: sorted(found[tree]) for tree in sorted(found)}
 
     def read_all(self, runs: Mapping[Cell, Run]) -> Results:
@@ -144,7 +141,9 @@ class Runner:
                 results.records[cell] = self.read(run)
             except ValueError as error:
                 results.failures[cell] = f"{type(error).__name__}: {error}"
-            if results.records[cell] and not (self._at_hand(run, "source") and self._at_hand(run, "target")):
+            if results.records[cell] and not (
+                self._images.hashes(run, "source") and self._images.hashes(run, "target")
+            ):
                 results.checked = False
         return results
 
@@ -158,7 +157,7 @@ class Runner:
         record, place = records.find(self.record_path(run))
         if record is None:
             return None
-        current = self._at_hand(run, "source") | self._at_hand(run, "target")
+        current = self._images.hashes(run, "source") | self._images.hashes(run, "target")
         self._refuse_other_files(run, place, record["files"], current)
         if own_code(run.target.method):  # the key covers this method's code, and so its defaults
             return record
@@ -192,13 +191,13 @@ class Runner:
                     raise SourceFailed(f"The source model could not be trained: {error}") from error
         if not path.with_suffix(".json").exists():
             warnings.warn(f"{path} has no .json file beside it, so its training images are unknown.", stacklevel=2)
-        self._refuse_other_files(run, str(path), self._source_files(run), self._at_hand(run, "source"))
+        self._refuse_other_files(run, str(path), self._source_files(run), self._images.hashes(run, "source"))
         return Classifier.load(path)
 
     def _train_source(self, run: Run) -> None:
-        images, files = self._prepared(run, "source")
-        tree, domain = run.source.data.get("tree"), run.source.data["domain"]
-        domain = (f"{tree}/" if tree else "") + (domain if isinstance(domain, str) else "+".join(domain))
+        files = records.file_hashes("source", images := self._images.fetched(run, "source"))
+        domain = run.source.data["domain"]
+        domain = (f"{run.tree}/" if run.tree else "") + (domain if isinstance(domain, str) else "+".join(domain))
         name = f"source model {domain} seed {run.seed}"
         torch.manual_seed(run.seed)
         module = self._module(run, run.source, Classifier.from_timm(classes=images.classes, **run.model))
@@ -211,9 +210,10 @@ class Runner:
         module.model.save(path)  # last, since it marks the work as done
 
     def _carry_out(self, run: Run, name: str, wait: bool) -> Record:
-        images, target_files = self._prepared(run, "target")  # first, so that a wrong folder costs no training
+        images = self._images.fetched(run, "target")  # first, so that a wrong folder costs no training
+        target_files = records.file_hashes("target", images)
         module = self._module(run, run.target, self.source_model(run, wait))
-        files = (self._source_files(run) or self._at_hand(run, "source")) | target_files
+        files = (self._source_files(run) or self._images.hashes(run, "source")) | target_files
         started = time.monotonic()
         with self._logger(name, run.target.method, asdict(run) | {"key": run.key}) as logger:
             trainer = self._fit(run, run.target, self._checkpoint(run.key, files), module, images, logger)
@@ -229,7 +229,7 @@ class Runner:
             "metrics": {name.removeprefix("test/"): value for name, value in metrics.items()},
             "per_class": module.evaluation.per_class,
             "epochs": module.history.epochs,
-        } | ({"domains": trees.domains_in(self._root(run))} if run.datamodule == "DomainFolders" else {})
+        } | ({"domains": trees.domains_in(self._images.root(run))} if run.tree else {})
 
     def _fit(self, run: Run, stage: Stage, checkpoint: Path, module: Any, images: Any, logger: Any) -> L.Trainer:
         trainer = resumable_trainer(
@@ -255,57 +255,35 @@ class Runner:
         log.info("Running: %s", name)
         return self.tracking.logger(name, job_type, config) if self.tracking else nullcontext(False)
 
-    # The images, and their hashes
-
-    def _data(self, run: Run, stage: Stage) -> data.DomainDataModule:
-        root, kind = self._root(run), datamodule_class(run.datamodule)
-        options = {name: it for name, it in stage.data.items() if it is not None}
-        options |= {name: it for name, it in self.data_options.items() if it or run.datamodule in BENCHMARKS}
-        if run.datamodule == "DomainFolders":
-            del options["tree"]
-        if issubclass(kind, data.DomainDataModule):
-            return kind(root, **options)
-        shared = {name: options.pop(name) for name in ("batch_size", "holdout", "num_workers") if name in options}
-        return data.as_datamodule(kind(root, **options), **shared)
-
-    def _root(self, run: Run) -> Path:
-        roots = [self.root] if isinstance(self.root, str | Path) else list(self.root or [])
-        if run.datamodule == "DomainFolders":
-            roots = [root for name, root in trees.by_name(roots).items() if name == run.source.data["tree"]]
-        if not roots:
-            raise FileNotFoundError("Training needs the benchmark's images. Give their folder as the root.")
-        if len(roots) > 1:
-            raise ValueError("Only the recipe `folders`, and those that extend it, take several roots.")
-        return Path(roots[0]).expanduser()
-
-    def _fetched(self, run: Run, side: str) -> data.DomainDataModule:
-        with self._working_on("images", wait=True):  # or each process would download its own copy
-            (images := self._data(run, getattr(run, side))).prepare_data()
-        return images
-
-    def _prepared(self, run: Run, side: str) -> tuple[data.DomainDataModule, dict[str, str]]:
-        images = self._fetched(run, side)
-        return images, records.file_hashes(side, images)
+    # The images
 
     def _classes(self, run: Run, side: str) -> list[str] | None:
         """None where the images are absent, and either a benchmark's or no longer needed."""
         try:
-            if run.datamodule in BENCHMARKS:
-                return self._data(run, getattr(run, side)).classes
-            (images := self._fetched(run, side)).num_images  # noqa: B018 (lists them even if the classes are given)
-            return images.classes
+            return self._images.classes(run, side)
         except FileNotFoundError:
             if run.datamodule in BENCHMARKS or (side == "source" and self._source_path(run).exists()):
                 return None
             raise
 
-    def _at_hand(self, run: Run, side: str) -> dict[str, str]:
-        """The hashes of the "source" or "target" images, or none where those are absent."""
-        stage = getattr(run, side)
-        if (key := digest([side, run.datamodule, stage.data])) not in self._hashes:
-            with suppress(FileNotFoundError):
-                self._hashes[key] = records.file_hashes(side, self._data(run, stage))
-        return self._hashes.get(key, {})
+    def _tree_records(self) -> Iterator[tuple[str, Record]]:
+        every = records.read_every(self.out / "records")
+        return ((it["settings"]["source"]["data"]["tree"], it) for it in every if "domains" in it)
+
+    def _refuse_other_trees(self, names: set[str]) -> None:
+        """All records under a tree's name are of that one tree, so that a table can be made of them alone."""
+        for tree, record in self._tree_records() if names else ():
+            if tree in names:
+                run = Run.of(record["settings"])
+                now = self._images.hashes(run, "source") | self._images.hashes(run, "target")
+                root = self._images.root(run)
+                if records.other_files(record["files"], now) or not any(
+                    (root / it).is_dir() for it in record["domains"]
+                ):
+                    raise ValueError(
+                        f"{self.out} has records of a tree named {tree!r} with other images or labels than {root} "
+                        "holds. Use another output folder, or give this tree another name."
+                    )
 
     def _source_files(self, run: Run) -> dict[str, str]:
         note, _ = records.find(self._source_path(run).with_suffix(".json"))
@@ -313,7 +291,7 @@ class Runner:
 
     def _refuse_other_files(self, run: Run, place: str, saved: dict[str, str], current: dict[str, str]) -> None:
         if side := records.other_files(saved, current):
-            root = self._root(run)
+            root = self._images.root(run)
             raise ValueError(f"{place} was made from other {side} images or labels than {root} holds. {REMEDY}")
 
     # The output folder

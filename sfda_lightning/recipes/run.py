@@ -80,6 +80,17 @@ class Run:
     seed: int
     precision: str
 
+    @classmethod
+    def of(cls, settings: dict[str, Any]) -> Self:
+        """The run that a record's `settings` describe."""
+        stages: dict[str, Any] = {side: Stage(**settings[side]) for side in ("source", "target")}
+        return cls(**settings | stages)
+
+    @property
+    def tree(self) -> str | None:
+        """The name of its tree of folders, if it has one."""
+        return self.source.data["tree"] if self.datamodule == "DomainFolders" else None
+
     @property
     def key(self) -> str:
         """Names the run's record. It changes with any setting, and with the code of a user's method or DataModule."""

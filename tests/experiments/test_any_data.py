@@ -102,7 +102,7 @@ def test_a_tree_as_people_keep_it(sfda, tmp_path, steps, capsys):
     assert sfda("folders", "--table-only", methods=["source", "shot"]) == lines and not steps
 
 
-def test_trees_share_a_table_and_no_records(sfda, tmp_path):
+def test_trees_share_a_table_and_no_records(sfda, tmp_path, capsys):
     first, second = tree(tmp_path / "all/one", "a", "b", "c"), tree(tmp_path / "all/two", "a", "b", seed=1)
     (readme := tmp_path / "all/README.md").touch()
     [alone] = sfda("folders", "--root", first, "--tasks", "a:b")
@@ -111,8 +111,10 @@ def test_trees_share_a_table_and_no_records(sfda, tmp_path):
     assert len(list(tmp_path.glob("out/sources/*.safetensors"))) == len(list(tmp_path.glob("out/tables/*.md"))) == 2
     sfda("folders", "--root", tree(tmp_path / "three", "a", "b"), "--tasks", "a:b", "--flip")
     assert sfda("folders", "--table-only", "--tasks", "a:b") == [both]  # the third was run with other settings
-    with pytest.raises(SystemExit, match="made from other source images"):
-        sfda("folders", "--root", tree(tmp_path / "other/one", "a", "b", seed=2), "--tasks", "a:b")
+    for place, source, target in [("other", "b", "a"), ("unrelated", "x", "y")]:  # tasks that have no record yet
+        with pytest.raises(SystemExit, match="1"):
+            sfda("folders", "--root", tree(tmp_path / place / "one", source, target, seed=2), "--tasks", target)
+        assert "has records of a tree named 'one' with other images" in capsys.readouterr().err
     with pytest.raises(ValueError, match="the same name"):
         Recipe.load("folders").on(first, tmp_path / "other/one")
 
