@@ -31,7 +31,8 @@ def printed_digits(n=2000, seed=0):
     """n digits in matplotlib's fonts, light on dark, as (uint8 1 x 8 x 8 image, label). Classes are balanced."""
     random = np.random.default_rng(seed)
     folder = Path(matplotlib.get_data_path(), "fonts", "ttf")
-    fonts = [ImageFont.truetype(folder / f"{name}.ttf", 56) for name in FONTS]
+    files = [folder / f"{name}.ttf" for name in FONTS]
+    fonts = [ImageFont.truetype(file, 56) for file in files if file.exists()]  # an older matplotlib lacks cmti10
     labels = random.permutation(n) % 10
     images = np.stack([_print(digit, fonts[random.integers(len(fonts))], random) for digit in labels])
     return TensorDataset(torch.from_numpy(images)[:, None], torch.from_numpy(labels))

@@ -339,7 +339,7 @@ def test_a_users_plugins_and_checkpoints_stand_beside_ours(tmp_path, photos, out
 
 @pytest.mark.parametrize("lr", [100.0, 1e30])
 def test_a_collapse_gives_the_source_model_and_says_so(photos, out, lr):
-    result = run(photos, out, lr=lr)
+    result = run(photos, out, lr=lr, callbacks=[CollapseGuard(min_agreement=0.9)])  # chance decides what is left
     assert differing(Classifier.load(out / "model.safetensors").state_dict(), toy_model().state_dict()) == []
     assert "from the source model" in result.notes[0]
     assert "Adaptation collapsed" in (out / "report.html").read_text()

@@ -15,7 +15,7 @@ from tests.adapt_on_ranks import run
 @pytest.mark.parametrize(("strategy", "devices", "nodes"), [("ddp", 2, 1), ("ddp", 1, 2), ("ddp_spawn", 2, 1)])
 def test_several_processes_give_one_device_s_labels(tmp_path, write_photos, no_report, strategy, devices, nodes):
     photos = write_photos(tmp_path / "photos", 200)
-    for file in sorted(photos.iterdir())[15:]:  # an uneven target, whose size no batch divides
+    for file in sorted(photos.iterdir())[9:]:  # an uneven target, whose size no batch divides
         if int(file.stem) % 3:
             file.unlink()
     toy_model().save(tmp_path / "source.safetensors")

@@ -12,6 +12,7 @@ from sfda_lightning import adapt
 from sfda_lightning.data.decoding import resized
 from sfda_lightning.models import Classifier
 from sfda_lightning.views import Views
+from tests.toy_guide import Reads
 
 PIXELS = {"image_size": 16, "mean": (0.4, 0.5, 0.6), "std": (0.2, 0.3, 0.25)}
 TRANSFORMER = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 16, "patch_size": 8}
@@ -70,7 +71,7 @@ def test_after_a_cut_an_absent_class_and_a_file(make, tmp_path):
 def test_the_pipeline_gives_the_classes_in_predictions_csv(tmp_path, write_photos):
     photos, quiet = write_photos(tmp_path / "photos"), {"accelerator": "cpu", "enable_progress_bar": False}
     model = wrap(resnet()).keep({"x": ["a", "b"], "y": ["c", "d"]})
-    adapted = adapt(model, photos, tmp_path / "out", guide=None, epochs=2, prior="uniform", trainer_options=quiet).model
+    adapted = adapt(model, photos, tmp_path / "out", guide=None, epochs=6, prior="uniform", trainer_options=quiet).model
     pipeline = exported(adapted, tmp_path / "folder")
     with (tmp_path / "out" / "predictions.csv").open(encoding="utf-8-sig") as file:
         expected = {str(photos / row[0]): row[1] for row in list(csv.reader(file))[1:]}
@@ -120,6 +121,14 @@ def test_a_merged_classs_best_row_has_its_logit(members, error, tmp_path):
     best, rows = network.classifier(features).max(1)
     assert {network.config.id2label[row] for row in rows.tolist()} == {"merged"}
     assert (best - model.classify(features)[:, 0]).abs().max() < error
+
+
+def test_an_adapted_merged_class_is_one_label_with_its_probability(tmp_path, write_photos, no_report):
+    source = wrap(resnet(8), "abcdefgh").keep({"red": list("abcdef"), "green": "g", "blue": "h"})
+    model = adapt(source, write_photos(tmp_path / "photos"), tmp_path / "out", guide=Reads(), epochs=3).model
+    network, features = exported(model, tmp_path / "folder").model, torch.randn(50, 8)
+    assert list(network.config.id2label.values()) == ["red", "green", "blue"]
+    assert torch.allclose(network.classifier(features), model.cpu().classify(features), atol=1e-3)
 
 
 def test_a_cut_network_knows_its_labels():
