@@ -12,6 +12,7 @@ from sfda_lightning.functional.losses import even_guess, masked_mean
 from sfda_lightning.methods.base import Method
 from sfda_lightning.methods.optimisers import OptimizerChoice
 from sfda_lightning.models import Classifier
+from sfda_lightning.models.heads import Kept
 from sfda_lightning.outputs import Step
 from sfda_lightning.target import GuideModel
 from sfda_lightning.target.guides import SIGLIP2
@@ -57,6 +58,17 @@ class Consensus(Method):
             raise ValueError(f"label_smoothing is a share, from 0 up to but not including 1, not {label_smoothing}.")
         self.label_smoothing = label_smoothing
         self.labels, self.statistics, self.frozen = SoftLabels(), FixedStatistics(), FrozenLayers(frozen)
+
+    def on_train_start(self) -> None:
+        super().on_train_start()
+        head = self.model.head
+        if (
+            isinstance(head, Kept)
+            and self.global_step == 0
+            and self.guided
+            and all(it.requires_grad for it in head.parameters())
+        ):
+            head.tie(self.target_pass.outputs(self).features)  # type: ignore[arg-type]  # the labels are made
 
     def loss(self, step: Step) -> dict[str, Tensor]:
         weak = step.student["weak"]

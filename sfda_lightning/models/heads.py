@@ -1,5 +1,6 @@
 """Heads that are made of other heads. Like a linear layer, each has a `weight`, classes x features, and a `bias`."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -94,7 +95,7 @@ class Kept(nn.Module):
 
     def __init__(self, whole: Any, groups: Groups) -> None:
         super().__init__()
-        self.whole = whole
+        self.whole, self.groups = whole, groups
         self.merge = Merge(groups).to(whole.bias)
 
     @property
@@ -107,6 +108,26 @@ class Kept(nn.Module):
 
     def forward(self, features: Tensor) -> Tensor:
         return self.merge(self.whole(features))
+
+    @torch.no_grad()
+    def tie(self, features: Tensor) -> None:
+        """Give each merged class's members one row: theirs, weighted by how often each occurs in these features.
+
+        Equal rows get equal gradients, so the class stays linear, and a plain head can hold it.
+        """
+        if type(layer := self.whole) is not nn.Linear:
+            return
+        occurring = layer(features.to(layer.weight)).log_softmax(1).logsumexp(0)
+        for group in (group for group in self.groups if len(group) > 1):
+            shares = occurring[group].softmax(0)
+            layer.weight[group] = shares @ layer.weight[group]
+            layer.bias[group] = shares @ layer.bias[group] + torch.special.entr(shares).sum() - math.log(len(group))
+
+
+def tied(head: Any, group: list[int]) -> bool:
+    """Whether these rows of a head are one, but for rounding."""
+    rows = torch.cat([head.weight[group], head.bias[group, None]], 1)
+    return bool((rows - rows[0]).norm(dim=1).max() <= 1e-3 * rows[0].norm())
 
 
 def whole(head: Any) -> Any:
