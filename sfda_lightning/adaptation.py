@@ -67,7 +67,7 @@ def adapt(
         method: A method's class. None is `Consensus`, or `SHOT` if there is neither a guide nor a label that teaches.
         guide: The frozen model that helps decide the labels, or None for none. It is downloaded at its first use.
             A method without pseudo-labels does not use it.
-        epochs: Passes over the images. None is 5, or for `Consensus` 10, and more on a small set.
+        epochs: Passes over the images. None is 5 at most, or for `Consensus` 10, and more on a small set.
         batch_size: Over all the devices. None is the DataModule's or DataLoader's, or else 32 for `Consensus` and 64.
         num_workers: Loader processes for each device. None is the DataModule's or DataLoader's, or else 0.
         overwrite: Whether to replace an earlier result in `out`.
@@ -98,7 +98,9 @@ def adapt(
         data.batch_size = module.default_batch_size
 
     steps = max(1, data.num_images // data.batch_size)
-    epochs = epochs or (max(10, -(-FEWEST_STEPS // steps)) if isinstance(module, Consensus) else 5)
+    epochs = epochs or (
+        max(10, -(-FEWEST_STEPS // steps)) if isinstance(module, Consensus) else min(5, module.default_epochs)
+    )
     # Logging a step waits for the device, but a short run should still have a curve.
     defaults = {"max_epochs": epochs, "logger": logger or False, "log_every_n_steps": min(50, steps)}
     settings = _trainer_settings(module.model, defaults | given | {"callbacks": callbacks})

@@ -33,7 +33,7 @@ def check_spelling(
     known, open_ended = _keywords(taker)
     for name in () if open_ended else set(given) - known:
         homes = [home for home, other in (elsewhere or {}).items() if name in _keywords(other)[0]]
-        nearest = difflib.get_close_matches(name, known | (_keywords(beside)[0] if beside else set()), 1, cutoff=0)[0]
+        [nearest] = difflib.get_close_matches(name, known | (_keywords(beside)[0] if beside else set()), 1, cutoff=0)
         advice = f"It belongs in {homes[0]}={{{name!r}: ...}}. The nearest here is" if homes else "Did you mean"
         raise TypeError(f"There is no option {name!r}. {advice} {nearest!r}{'.' if homes else '?'}")
 
