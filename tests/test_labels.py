@@ -167,7 +167,7 @@ def test_a_checkpoint_resumes_only_with_its_own_labels(photos, tmp_path):
         with pytest.raises(ValueError, match="with other labels"):
             fit(other, 2, ckpt_path=tmp_path / "last.ckpt")
     resumed = fit({"000.png": "blue"}, 2, ckpt_path=tmp_path / "last.ckpt")
-    assert resumed.guide.consensus[0].equal(torch.tensor([0.0, 0, 1]))
+    assert resumed.guide.consensus[0].tolist() == [0, 0, 1]
 
 
 def test_batch_size_and_workers_reach_the_loader(photos, tmp_path):

@@ -16,6 +16,7 @@ from torch.utils.data import TensorDataset
 from sfda_lightning import Classifier, Method, Views
 from sfda_lightning.callbacks import State
 from sfda_lightning.data import DatasetDataModule
+from sfda_lightning.models.preprocessing import Size
 
 CLASSES = ["red", "green", "blue"]
 SIZE = 16
@@ -59,17 +60,17 @@ def toy_model(kind: Literal["resnet", "vit"] = "resnet") -> Classifier:
 class FixedViews(Views):
     """Views without chance."""
 
-    def weak(self, images: Tensor, size: int) -> Tensor:
+    def weak(self, images: Tensor, size: Size) -> Tensor:
         return self.test(images, size)
 
-    def strong(self, images: Tensor, size: int) -> Tensor:
+    def strong(self, images: Tensor, size: Size) -> Tensor:
         return self.test(images, size).flip(3) ** 2
 
 
 class UpsideDownViews(FixedViews):
     """Unlike the usual views in every kind, the test view too."""
 
-    def test(self, images: Tensor, size: int) -> Tensor:
+    def test(self, images: Tensor, size: Size) -> Tensor:
         return super().test(images, size).flip(2)
 
 
