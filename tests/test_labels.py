@@ -4,7 +4,6 @@ import csv
 from functools import partial
 
 import pytest
-import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 from sfda_lightning import EBPR, SHOT, AaD, Consensus, CRCo, adapt, check
