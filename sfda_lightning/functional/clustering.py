@@ -50,7 +50,9 @@ def nearest_others(points: Tensor) -> Tensor:
     rows = torch.arange(len(points), device=points.device)
     sample = torch.randperm(len(points), generator=torch.Generator().manual_seed(0))[:CANDIDATES].to(points.device)
     candidates, count = points[sample].T, max(1, min(NEIGHBOURS, len(sample) - 1))
-    products = ((points[at] @ candidates).masked_fill_(at[:, None] == sample, -torch.inf) for at in rows.split(1024))
+    products = (
+        (points[at] @ candidates).masked_fill_(at[:, None] == sample, -torch.inf) for at in rows.split(CHUNK // 8)
+    )
     return torch.cat([sample[each.topk(count).indices] for each in products])
 
 

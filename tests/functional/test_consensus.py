@@ -52,7 +52,7 @@ def test_a_round_matches_a_naive_one(monkeypatch):
 
 @pytest.mark.parametrize("chunk", [7, 1024])
 def test_neighbours_match_the_full_matrix(chunk, monkeypatch):
-    monkeypatch.setattr(module, "CHUNK", chunk)
+    monkeypatch.setattr("sfda_lightning.functional.clustering.CHUNK", 8 * chunk)
     points = torch.randn(30, 5, generator=torch.Generator().manual_seed(0))
     assert torch.equal(nearest_others(points), (points @ points.T).fill_diagonal_(-math.inf).topk(3).indices)
 
