@@ -1,16 +1,20 @@
 """The verdict on a finished run by new labels, from its files alone."""
 
+from collections.abc import Collection
+from contextlib import suppress
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
-from sfda_lightning.data import Label, read_labels
-from sfda_lightning.data.batch import UNKNOWN
+from sfda_lightning.data import Label, given, read_labels
+from sfda_lightning.data.batch import UNKNOWN, UNLABELLED
+from sfda_lightning.data.table import Columns, read_rows
 from sfda_lightning.models import model_file
 from sfda_lightning.reporting.predictions import read_columns
-from sfda_lightning.reporting.verdict import Verdict, by_labels
+from sfda_lightning.reporting.verdict import Verdict, judged, lopsided
 from sfda_lightning.rounds import Labels, all_rounds
-from sfda_lightning.workshop import LABELS_USED, MODEL, PREDICTIONS
+from sfda_lightning.workshop import LABELS_USED, MODEL, PREDICTIONS, TO_LABEL
 
 
 def check(out: str | Path, labels: Labels) -> Verdict:
@@ -28,15 +32,35 @@ def check(out: str | Path, labels: Labels) -> Verdict:
     rows = read_columns(out / LABELS_USED, ["path", "class", "use"]) if (out / LABELS_USED).exists() else []
     used = {path: Label(name, "teach" if use == "teach" else "check") for path, name, use in rows}
     paths, known = [*(answers | used)], [*dict.fromkeys([*classes, UNKNOWN])]
-    found = used | all_rounds(labels, lambda each: read_labels(each, paths, known, use="check"))
 
-    fair = answers.keys() - {path for path, label in used.items() if label.use == "teach"}
-    complete = fair <= found.keys()  # then it does not matter how the images were chosen
-    checks = {path: it.name for path, it in found.items() if path in fair and (complete or it.use == "check")}
-    if not checks:
+    def read(some: given.Labels) -> dict[str, Label]:
+        if isinstance(some, str | Path) and Path(some).expanduser().resolve() == (out / PREDICTIONS).resolve():
+            raise ValueError(f"{some} holds the model's own answers, which cannot check it. Fill in {TO_LABEL}.")
+        return read_labels(some, paths, known, use="check")
+
+    def among(some: Collection[str]) -> Tensor:
+        return torch.tensor([path in some for path in answers])
+
+    found = used | all_rounds(labels, read)
+    taught = among({path for path, label in used.items() if label.use == "teach"})
+    checks = among(found) & ~taught
+    if not (checks | taught).all():  # or else it does not matter how the images were chosen
+        checks &= among({path for path, label in found.items() if label.use == "check"})
+        hard = among(_asked_to_teach(out / TO_LABEL))
+        if lopsided(hard[~taught].long(), checks[~taught]):
+            checks &= ~hard  # these are the file's rows, without their column `use`
+    if not checks.any():
         raise ValueError(
             "None of these labels can check the run. Fill in the rows whose use is 'check': those that teach were "
             "chosen for being hard, and are no fair sample."
         )
-    right = torch.tensor([[answer == name for answer in answers[path]] for path, name in checks.items()])
-    return by_labels(right[:, 0], right[:, 1], sum(before != after for before, after in answers.values()) / len(answers))
+    numbers = {name: at for at, name in enumerate(known)}
+    before, after = torch.tensor([[numbers[name] for name in pair] for pair in answers.values()]).T
+    truth = torch.tensor([numbers[found[path].name] if path in found else UNLABELLED for path in answers])
+    return judged(before, after, truth.where(checks, UNLABELLED), taught, checks)
+
+
+def _asked_to_teach(file: Path) -> set[str]:
+    with suppress(OSError, ValueError):  # it is the user's to move or change
+        return {row.path for row in read_rows(file, Columns()) if row.use == "teach"}
+    return set()

@@ -82,8 +82,10 @@ def read_labels(
         lines = [
             (f"row {row.number}: " if file else f"labels[{row.path!r}]: ") + why() for row, why in problems[:SHOWN]
         ]
+        if len(problems) == 1:
+            raise ValueError(f"{file}, {lines[0]}" if file else lines[0])
         more = [f"and {len(problems) - SHOWN:,} more."] if len(problems) > SHOWN else []
-        raise ValueError("\n  ".join([f"{file or 'labels='} has {len(problems):,} mistake(s):", *lines, *more]))
+        raise ValueError("\n  ".join([f"{file or 'labels='} has {len(problems):,} mistakes:", *lines, *more]))
     return given
 
 
@@ -94,8 +96,9 @@ def _file_rows(file: Path) -> list[Row]:
 
 
 def _mapping_rows(labels: Any) -> list[Row]:
-    if not hasattr(labels, "items"):
-        raise TypeError(f"labels= takes a file or a mapping from path to class, not a {type(labels).__name__}.")
+    if (is_table := hasattr(labels, "columns")) or not hasattr(labels, "items"):
+        advice = " Save it with to_csv, and pass that file." * is_table
+        raise TypeError(f"labels= takes a file or a mapping from path to class, not a {type(labels).__name__}.{advice}")
     rows = []
     for number, (path, label) in enumerate(labels.items()):
         name, use = label if isinstance(label, Label) else (label, "")
@@ -113,10 +116,10 @@ def _find_images(rows: list[Row], paths: Spellings, root: Path | None, file: Pat
     images = [paths.find(row.path) or paths.find(path) for row, path in zip(rows, written, strict=True)]
     if root and not all(images):
         images = [image or _below(root, path, paths) for image, path in zip(images, written, strict=True)]
-    if file is None or all(images):
+    if all(images) or (root and not file):
         return images
     tree = Tree(root) if root and root.is_dir() else Tree.of(paths.names)
-    listed = locate(written, tree, file)  # an id with no suffix, or a path from another machine
+    listed = locate(written, tree, file or Path())  # an id with no suffix, or a path from another machine or root
     return [image or (paths.find(path) if path else None) for image, path in zip(images, listed, strict=True)]
 
 

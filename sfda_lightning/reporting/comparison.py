@@ -58,11 +58,11 @@ class Comparison:
         self.before = Answers(before, "before", len(images), len(classes), open_set)
         self.after = Answers(after, "after", len(images), len(classes), open_set)
         self.changed = self.before.predictions != self.after.predictions
-        self.labels, self.taught = images.labels, torch.zeros(len(images), dtype=torch.bool)
+        self.labels, (self.given, self.taught) = images.labels, torch.zeros(2, len(images), dtype=torch.bool)
         numbers = {UNKNOWN: len(classes)} | {name: at for at, name in enumerate(classes)}
         for at, label in enumerate(map(given.get, paths) if given else ()):
             if label:
-                self.labels[at], self.taught[at] = numbers[label.name], label.use == "teach"
+                self.labels[at], self.given[at], self.taught[at] = numbers[label.name], True, label.use == "teach"
         self.labelled = (self.labels != UNLABELLED) & ~self.taught
         self.shown = torch.ones_like(self.taught)  # whether the page may show an image's predictions
 

@@ -62,13 +62,13 @@ class Report:
         if note := order_note(both.before.outputs.predictions[both.labelled], both.labels[both.labelled], both.classes):
             notes.append(note)
         self.guide = guide and readable(str(guide.arguments.get("name", type(guide.model).__name__)))
-        guide = guide if hasattr(guide, "doubt") else None  # no step may have run
-        self.verdict = verdict(
-            both, method.assumptions.shares, guide if paths == data.training_paths else None, bool(notes)
-        )
+        # No step may have run, or the fit may have been on other images.
+        guide = guide if hasattr(guide, "doubt") and method._fitted_images == data.fingerprint else None
         self.questions = questions(both, data.training_images, guide, given)
         checking = {question.exact_path for question in self.questions if question.use == "check"}
         both.shown = torch.tensor([path not in checking for path in paths])
+        witness = guide if paths == data.training_paths else None
+        self.verdict = verdict(both, method.assumptions.shares, witness, bool(notes))
         self.names = both.names
         self.class_cells = [to_cell(name) for name in (*method.model.classes, *both.names[len(both.classes) :])]
         self.earlier_labels = [[to_cell(cell) for cell in row] for row in rows_of(given)]

@@ -11,11 +11,11 @@ from torch import Tensor
 from sfda_lightning.callbacks import Guide
 from sfda_lightning.data.names import examples
 from sfda_lightning.reporting.comparison import Comparison
-from sfda_lightning.reporting.verdict import Verdict, by_labels, counted
+from sfda_lightning.reporting.verdict import FEWEST, Verdict, counted, judged
 
 MOST_DOUBT, LEAST_AGREEMENT = 0.15, 0.8
 SWALLOWING = 0.2  # of the images at least, and three times the class's expected share
-NAMED = 20  # classes in a sentence
+NAMED = 60  # classes in a sentence
 
 
 class Sign(NamedTuple):
@@ -33,19 +33,24 @@ def verdict(both: Comparison, shares: Tensor, guide: Guide | None, noted: bool) 
         noted: Whether something went wrong in the run.
     """
     signs = [*_of_classes(both.after.counts, shares, both.classes), *_of_teaching(both)]
-    changed = float(both.changed.double().mean())
-    if both.labelled.any():
-        before, after = ((side.predictions == both.labels)[both.labelled] for side in (both.before, both.after))
-        found = by_labels(before, after, changed)
-        return replace(found, reasons=found.reasons + [sign.text for sign in signs])
-    signs = _of_witnesses(both, guide, changed) + signs
-    needed = noted or any(sign.worrying for sign in signs)
-    headline = (
-        "Labels are needed before you rely on this model: label the images that to_label.csv asks about."
-        if needed
-        else "The witnesses mostly agree, but only labels can show that they are right: label the rows that check."
-    )
-    return Verdict("cannot tell yet", headline, [sign.text for sign in signs], needed)
+    signs += [Sign("See also the note on this run.", True)] * noted
+    if too_few := int(both.labelled.sum()) < FEWEST:
+        signs = _of_witnesses(both, guide) + signs
+    reasons, needed = [sign.text for sign in signs], too_few and any(sign.worrying for sign in signs)
+    if not both.labelled.any():
+        return Verdict("cannot tell yet", _advice(both, needed), reasons, needed)
+    found = judged(both.before.predictions, both.after.predictions, both.labels, both.taught, both.given)
+    return replace(found, reasons=found.reasons + reasons, needs_labels=found.needs_labels or needed)
+
+
+def _advice(both: Comparison, needed: bool) -> str:
+    if both.taught.all():
+        return "Every image's label taught the model, so only the labels of other images can check it."
+    asked = "the images that to_label.csv asks about"
+    if needed:
+        return f"Labels are needed before you rely on this model: label {asked}."
+    enough = asked if both.shown.all() else "the rows that check"  # a small folder has no such rows
+    return f"The witnesses mostly agree, but only labels can show that they are right: label {enough}."
 
 
 def _of_classes(counts: Tensor, shares: Tensor, classes: Sequence[str]) -> list[Sign]:
@@ -68,8 +73,8 @@ def _of_teaching(both: Comparison) -> list[Sign]:
     return [Sign(f"{counted(taught, 'label')} taught, and cannot also check. {learnt}.", missed > taught / 10)]
 
 
-def _of_witnesses(both: Comparison, guide: Guide | None, changed: float) -> list[Sign]:
-    signs = [Sign(f"Adaptation changed {changed:.0%} of the predictions.")]
+def _of_witnesses(both: Comparison, guide: Guide | None) -> list[Sign]:
+    signs = [Sign(f"Adaptation changed {both.changed.double().mean():.0%} of the predictions.")]
     if guide is None:
         return [*signs, Sign("The model is the only witness: no guide gave a second opinion of these images.", True)]
     known, after = guide.known.cpu(), both.after.predictions

@@ -1,12 +1,17 @@
 """Whether adaptation helped. Only labels that did not teach can say so."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
+import torch
 from torch import Tensor
+
+from sfda_lightning.data.batch import UNLABELLED
 
 Outcome = Literal["better", "worse", "cannot tell yet"]
 LEVEL = 0.05  # the most that luck may explain of "better", and again of "worse"
+FEWEST = 5  # labels with which the test can decide
+UNLIKELY, UNLIKE = 0.001, 0.25  # the chance and the total variation distance of a sample that is plainly not random
 
 
 class Accuracy(NamedTuple):
@@ -42,13 +47,58 @@ class Verdict:
         return "\n".join([f"Verdict: {self.outcome}. {self.headline}", *(f"- {reason}" for reason in self.reasons)])
 
 
-def by_labels(before: Tensor, after: Tensor, changed: float) -> Verdict:
+def judged(before: Tensor, after: Tensor, labels: Tensor, taught: Tensor, given: Tensor) -> Verdict:
+    """The verdict by the labels that did not teach, which decide nothing if they are plainly no random sample.
+
+    Args:
+        before: Each image's class by the source model.
+        after: The same by the adapted model.
+        labels: Its true class, or UNLABELLED.
+        taught: Whether its label taught.
+        given: Whether the user gave its label. Those are tried alone if the sub-folders' spoil the sample.
+    """
+
+    def is_random(sample: Tensor) -> bool:
+        """Of all the images, as a first round's is, or of those that did not teach."""
+        pools = (torch.ones_like(taught), ~taught)
+        return any(not any(lopsided(classes[pool], sample[pool]) for classes in (before, after)) for pool in pools)
+
+    labelled, changed = (labels != UNLABELLED) & ~taught, before != after
+    fair = next((sample for sample in (labelled, labelled & given) if sample.any() and is_random(sample)), None)
+    sample = labelled if fair is None else fair
+    old, new = (before == labels)[sample], (after == labels)[sample]
+    unchecked = int((changed & ~sample & ~taught).sum())
+    found = by_labels(old, new, float(changed.double().mean()), unchecked > 0)
+    if fair is not None:
+        return found
+    warning = "The labelled images are plainly no random sample: their classes are unlike those of the rest."
+    if abs(int(new.sum() - old.sum())) > unchecked or not unchecked:  # the others could not turn the result round
+        return replace(found, reasons=[f"{warning} The accuracies may not hold for the rest.", *found.reasons[:-1]])
+    headline = f"{warning} Label the rows of to_label.csv that check."
+    return Verdict("cannot tell yet", headline, [found.headline], True, found.accuracies)
+
+
+def lopsided(groups: Tensor, sample: Tensor) -> bool:
+    """Whether some of the `groups` are far commoner in the `sample` than outside it, and by more than luck."""
+    from scipy.stats import hypergeom
+
+    sizes, count = torch.bincount(groups), int(sample.sum())
+    if count in (0, len(groups)):
+        return False
+    inside = torch.bincount(groups[sample], minlength=len(sizes))
+    distance = (inside / count - (sizes - inside) / (len(groups) - count)).abs().sum() / 2
+    luck = hypergeom.sf(inside.numpy() - 1, len(groups), sizes.numpy(), count).min() * int(sizes.count_nonzero())
+    return bool(distance > UNLIKE and luck < UNLIKELY)
+
+
+def by_labels(before: Tensor, after: Tensor, changed: float, unchecked: bool = True) -> Verdict:
     """An exact sign test on the images that only one of the two models gets right.
 
     Args:
         before: For each labelled image, whether the source model is right.
         after: The same for the adapted model.
         changed: The share of all the images on which the two differ.
+        unchecked: Whether some of those have no label.
     """
     from scipy.stats import binom, binomtest
 
@@ -65,16 +115,16 @@ def by_labels(before: Tensor, after: Tensor, changed: float) -> Verdict:
         "The intervals are at 95%, and take those images to be a random sample.",
     ]
     if outcome == "cannot tell yet":
-        reasons.insert(1, _how_to_tell(changed))
-    return Verdict(outcome, headline, reasons, outcome == "cannot tell yet" and changed > 0, (old, new))
+        reasons.insert(1, _how_to_tell(changed, unchecked))
+    return Verdict(outcome, headline, reasons, outcome == "cannot tell yet" and unchecked, (old, new))
 
 
-def _how_to_tell(changed: float) -> str:
+def _how_to_tell(changed: float, unchecked: bool) -> str:
     if not changed:
         return "No prediction changed, so on these images the two models are alike."
+    more = "More labels that check would narrow it down." if unchecked else "Each of those has a label already."
     return (
-        f"The two models differ on {changed:.1%} of all the images, and their accuracies by no more than that. "
-        "More labels that check would narrow it down."
+        f"The two models differ on {changed:.1%} of all the images, and their accuracies by no more than that. {more}"
     )
 
 

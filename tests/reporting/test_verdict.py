@@ -6,9 +6,10 @@ import torch.nn.functional as F
 
 from sfda_lightning import Outputs
 from sfda_lightning.callbacks import Guide
+from sfda_lightning.data import Label
 from sfda_lightning.reporting.comparison import Comparison
 from sfda_lightning.reporting.signs import verdict
-from sfda_lightning.reporting.verdict import by_labels
+from sfda_lightning.reporting.verdict import by_labels, judged, lopsided
 from tests.toy_guide import MeanColour
 
 CLASSES = ["comic book", "dog", "horse", "house", "guitar", "person", "giraffe"]
@@ -41,6 +42,33 @@ def test_of_two_equal_models_one_is_called_better_at_most_once_in_twenty(differi
     assert sum(math.comb(differing, count) for count in said) / 2**differing <= 0.05
 
 
+def collapsed(labelled, given=None):
+    """The source model gets half of each of 4 classes right, and the adapted one says 0 of all 400 images."""
+    truth, nothing = torch.arange(400) % 4, torch.zeros(400, dtype=torch.bool)
+    before, given = (truth + torch.arange(400) // 200) % 4, nothing if given is None else given
+    return judged(before, 0 * truth, truth.where(labelled | given, -1), nothing, given)
+
+
+def test_labels_of_one_class_decide_nothing_but_a_sample_beside_them_does():
+    found = collapsed(one_class := torch.arange(400) % 4 == 0)
+    assert (found.outcome, found.needs_labels) == ("cannot tell yet", True) and "no random sample" in found.headline
+    found = collapsed(one_class, given=torch.arange(400) % 13 == 0)
+    assert "On 31 labelled images" in found.headline and "no random sample" not in str(found)
+    assert collapsed(one_class | ~one_class).outcome == "worse"
+
+
+def test_a_random_sample_is_hardly_ever_called_lopsided():
+    generator = torch.Generator().manual_seed(0)
+    groups = (torch.rand(200, generator=generator) ** 3 * 12).long()
+    assert sum(lopsided(groups, torch.randperm(200, generator=generator) < 30) for _ in range(300)) <= 1
+
+
+def test_no_more_labels_are_asked_for_where_they_could_tell_no_more():
+    before, nothing = torch.arange(40) % 2, torch.zeros(40, dtype=torch.bool)
+    found = judged(before, before.where(torch.arange(40) > 0, 1), before, nothing, nothing)
+    assert (found.outcome, found.needs_labels) == ("cannot tell yet", False) and "has a label already" in str(found)
+
+
 class Unlabelled:
     def __init__(self, count):
         self.labels = torch.full((count,), -1)
@@ -49,9 +77,9 @@ class Unlabelled:
         return len(self.labels)
 
 
-def unlabelled(after, source=None, names=None, doubt=0.0, shares=None):
+def unlabelled(after, source=None, names=None, doubt=0.0, shares=None, given=None):
     outputs = Outputs(torch.arange(len(after)), torch.zeros(len(after), 1), F.one_hot(after, 7).float())
-    both = Comparison(Unlabelled(len(after)), [*map(str, range(len(after)))], CLASSES, False, outputs, outputs)
+    both = Comparison(Unlabelled(len(after)), [*map(str, range(len(after)))], CLASSES, False, outputs, outputs, given)
     guide = Guide(MeanColour())
     guide.known, guide.doubt = after >= 0, torch.full(after.shape, doubt)
     guide.choices = torch.stack([it for it in (source, names) if it is not None] or [after])
@@ -75,6 +103,11 @@ def test_agreement_alone_is_never_called_better():
 )
 def test_few_witnesses_or_a_dispute_call_for_labels(witnesses):
     assert unlabelled(EVEN, **witnesses).needs_labels
+
+
+def test_one_label_does_not_silence_the_witnesses():
+    found = unlabelled(EVEN, EVEN, EVEN // 2, given={"0": Label("comic book", "check")})
+    assert found.needs_labels and "On 1 labelled image" in found.headline and "agree on 14%" in str(found)
 
 
 def test_a_class_that_swallows_the_rest_and_those_never_predicted_are_named():
