@@ -2,7 +2,7 @@
 
 import copy
 import logging
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from os import PathLike
 from pathlib import Path
@@ -15,7 +15,7 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
 from sfda_lightning.callbacks import CollapseGuard, GivenLabels, Guide, LabelFreeScores, State
-from sfda_lightning.data import DomainDataModule, ImageFolderDataModule, as_datamodule
+from sfda_lightning.data import DomainDataModule, ImageFolderDataModule, Label, as_datamodule
 from sfda_lightning.data.names import match_names
 from sfda_lightning.files import claimed
 from sfda_lightning.hardware import fast_precision
@@ -24,7 +24,7 @@ from sfda_lightning.methods import SHOT, Consensus, Method
 from sfda_lightning.models import Classifier
 from sfda_lightning.options import check_positive, check_spelling
 from sfda_lightning.resuming import as_list, exit_on_sigterm, guide_of, resumable_trainer, run_name
-from sfda_lightning.rounds import Labels
+from sfda_lightning.rounds import Labels, Read, all_rounds, reader
 from sfda_lightning.target.guides import SIGLIP2, GuideModel
 from sfda_lightning.workshop import RESULTS, UNFINISHED, Workshop, refuse_replacing
 
@@ -77,23 +77,26 @@ def adapt(
         options: For the method, such as `descriptions`, `prior`, `views` or `lr`.
     """
     check_positive(epochs=epochs)
-    kind, given = method or (SHOT if guide is None else Consensus), trainer_options or {}
-    check_spelling(options, kind, beside=adapt, elsewhere={"trainer_options": L.Trainer})
     out = Path(out).expanduser()
     results = [out / name for name in RESULTS]
     _refuse_replacing_source(model, results)
     # Where there is unfinished work, the files may be this call's own. The workshop can tell.
     refuse_replacing(results, overwrite or (out / UNFINISHED).exists(), TO_CHECK * (labels is not None))
-    source, callbacks = _classifier(model), as_list(given.get("callbacks"))
+    source, given = _classifier(model), trainer_options or {}
+    data, callbacks = _datamodule(images, source, batch_size, num_workers), as_list(given.get("callbacks"))
+    # Files are read once, as this very run may replace them. A method may bring a setting of its own.
+    found = _labels(labels, reader(data, source.classes, method is not None or options.get("setting") == "open"))
+    teaches = any(label.use == "teach" for label in found.values())
+    kind = method or (Consensus if teaches or guide is not None else SHOT)
+    check_spelling(options, kind, beside=adapt, elsewhere={"trainer_options": L.Trainer})
     module = _method(kind, source, guide, options, callbacks)
-    data = _datamodule(images, module.model, batch_size, num_workers)
+    if teaches and not any(it.requires_grad for it in module.model.head.parameters()):
+        # A fixed head would keep the classes where the source model put them.
+        module = _method(kind, source, guide, {"train_head": True} | options, callbacks)
     data.bind(module.model, module.setting)
-    if labels is not None:
-        callbacks.append(teaching := _given_labels(labels, module, data))
-        if teaching.fingerprint and not any(it.requires_grad for it in module.model.head.parameters()):
-            # A fixed head and SHOT's slow backbone would keep the classes where the source model put them.
-            check_spelling(options, kind := method or Consensus)
-            module = _method(kind, source, guide, {"train_head": True} | options, callbacks)
+    if found:
+        callbacks.append(teaching := GivenLabels(found))
+        teaching.bind(module, data)
     if batch_size is None and not isinstance(images, DataLoader | L.LightningDataModule):
         data.batch_size = module.default_batch_size
 
@@ -161,12 +164,13 @@ def _claims(files: list[Path], trainer: L.Trainer) -> Iterator[None]:
         yield
 
 
-def _given_labels(labels: Labels, module: Method, data: DomainDataModule) -> GivenLabels:
-    (given := GivenLabels(labels)).bind(module, data)
-    if not given.found and not isinstance(labels, Mapping):
-        log.warning("No class is filled in in %s, so this run has no labels.", labels)
-    given.labels = given.found  # the files are read once, and may be replaced by this very run
-    return given
+def _labels(labels: Labels | None, read: Read) -> dict[str, Label]:
+    def read_or_warn(some: Any) -> dict[str, Label]:
+        if not (found := read(some)) and isinstance(some, str | PathLike):
+            log.warning("%s has no class filled in. The report saves its own copy among your downloads.", some)
+        return found
+
+    return {} if labels is None else all_rounds(labels, read_or_warn)
 
 
 def _refuse_replacing_source(model: object, results: list[Path]) -> None:

@@ -31,20 +31,23 @@ def check_spelling(
     `elsewhere` maps an argument that holds further options to what takes those.
     """
     known, open_ended = _keywords(taker)
-    for name in () if open_ended else set(given) - known:
-        homes = [home for home, other in (elsewhere or {}).items() if name in _keywords(other)[0]]
-        [nearest] = difflib.get_close_matches(name, known | (_keywords(beside)[0] if beside else set()), 1, cutoff=0)
-        advice = f"It belongs in {homes[0]}={{{name!r}: ...}}. The nearest here is" if homes else "Did you mean"
-        raise TypeError(f"There is no option {name!r}. {advice} {nearest!r}{'.' if homes else '?'}")
+    if open_ended or not (unknown := [name for name in given if name not in known]):
+        return
+    spelt = {name: f"{home}={{{name!r}: ...}}" for home, it in (elsewhere or {}).items() for name in _keywords(it)[0]}
+    own = {name: repr(name) for name in known | (_keywords(beside)[0] if beside else set())}
+    name, spelt = unknown[0], spelt | own
+    initials = "".join(word[:1] for word in name.split("_"))  # "lr" looks nothing like "learning_rate"
+    nearest = [initials] if initials in own else difflib.get_close_matches(name, own, 1, cutoff=0.7)
+    nearest = nearest or difflib.get_close_matches(name, spelt, 1, cutoff=0)
+    raise TypeError(f"There is no option {name!r}. Did you mean {spelt[nearest[0]]}?")
 
 
 def _keywords(taker: Any) -> tuple[set[str], bool]:
     """The keywords that it names, and whether it takes others too. A class is taken to pass those on to its bases."""
     while isinstance(taker, partial):
         taker = taker.func
-    takers = (
-        [kind.__init__ for kind in taker.__mro__ if "__init__" in vars(kind)] if isinstance(taker, type) else [taker]
-    )  # type: ignore[misc]
+    bases = taker.__mro__ if isinstance(taker, type) else ()
+    takers = [vars(base)["__init__"] for base in bases if "__init__" in vars(base)] or [taker]
     names: set[str] = set()
     for each in takers:
         parameters = inspect.signature(each).parameters.values()

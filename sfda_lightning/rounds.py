@@ -1,6 +1,7 @@
 """Rounds of labelling: the labels of several files add up, and a new result never costs an old label."""
 
 import logging
+import os
 import shutil
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -22,14 +23,26 @@ def reader(data: DomainDataModule, classes: Sequence[str], open_set: bool) -> Re
 
 
 def all_rounds(labels: Labels, read: Read) -> dict[str, Label]:
-    """A later label replaces an earlier one. A result's to_label.csv brings the labels that made that result."""
+    """A later label replaces an earlier one. The answers to a result bring the labels that made that result."""
     found: dict[str, Label] = {}
     for each in labels if isinstance(labels, list | tuple) else [labels]:
-        file = Path(each).expanduser() if isinstance(each, str | Path) else None
-        if file and file.name == TO_LABEL and (earlier := file.with_name(LABELS_USED)).is_file():
-            found = read(earlier) | found
-        found |= read(each)
+        new = read(each)
+        if isinstance(each, str | os.PathLike):
+            found = _earlier(Path(each).expanduser(), new, read) | found
+        found |= new
     return found
+
+
+def _earlier(file: Path, new: Mapping[str, Label], read: Read) -> dict[str, Label]:
+    """The labels of the result that `file` is in, if it is the to_label.csv or a copy that is saved beside it."""
+    if not (used := file.with_name(LABELS_USED)).is_file():
+        return {}
+    if file.name.startswith(Path(TO_LABEL).stem):
+        return read(used)
+    with suppress(ValueError):  # that result may be of other images
+        # A file that labels the same images again is the earlier one, mended.
+        return earlier if new.keys().isdisjoint(earlier := read(used)) else {}
+    return {}
 
 
 def rows_of(labels: Mapping[str, Label]) -> list[tuple[str, str, str]]:

@@ -148,6 +148,7 @@ def test_the_parsers_lists_are_the_librarys(capfd):
         ("adapt ours.safetensors photos --out out --guide none --present rde", "--present names ['rde']"),
         ("adapt ours.safetensors photos --out out --descriptions red", "CLASS=TEXT"),
         ("adapt ours.safetensors photos --out out --guide none --set train_haed=1", "error: There is no option"),
+        ("adapt ours.safetensors photos --out out --guide test_resnet --guide-weights no.pt", "no file no.pt"),
         ("adapt ours.safetensors fotos --out out", "no folder or list of images fotos"),
         ("adapt ours.safetensors photos --out out --root photos", "are for a list"),
         ("predict ours.safetensors photos --out nets.py", "Choose another --out, or pass --overwrite."),
@@ -201,6 +202,18 @@ def test_a_warning_is_one_line_and_is_not_repeated(monkeypatch, capfd):
     monkeypatch.setattr(adaptation, "predict", predict)
     sfda("predict ours.safetensors photos --out out.csv")
     assert capfd.readouterr().err == "note: 100% are dark. Pass --bits 12.\n"
+
+
+def test_a_wrong_label_and_a_cause_of_several_lines_get_one_line(monkeypatch, mistake):
+    Path("labels.csv").write_text("path,class\n000.png,rde")
+    error = mistake(f"adapt ours.safetensors photos --out out --labels labels.csv {QUICK}")
+    assert error.endswith("labels.csv, row 2: there is no class 'rde'. The nearest is 'red'.\n")
+
+    def predict(*_, **__):
+        raise OSError("Refused.\n\nTry later.")
+
+    monkeypatch.setattr(adaptation, "predict", predict)
+    assert "Refused. Try later." in mistake("predict ours.safetensors photos --out out.csv")
 
 
 def test_a_bug_says_how_to_find_it(monkeypatch, mistake, capfd):

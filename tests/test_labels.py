@@ -6,10 +6,10 @@ from functools import partial
 import pytest
 from lightning.pytorch.callbacks import ModelCheckpoint
 
-from sfda_lightning import EBPR, SHOT, AaD, Consensus, CRCo, adapt, check
+from sfda_lightning import EBPR, SHOT, AaD, Consensus, CRCo, Outputs, adapt, check
 from sfda_lightning.callbacks import GivenLabels
 from sfda_lightning.data import ImageFolderDataModule, Label
-from sfda_lightning.reporting import read_predictions
+from sfda_lightning.reporting import Report, read_predictions
 from sfda_lightning.testing.toys import CLASSES, differing, quiet_trainer, toy_model
 from tests.toy_guide import Reads
 
@@ -115,6 +115,49 @@ def test_a_finished_run_is_checked_from_its_files_alone(photos, tmp_path):
     assert "On 66 labelled" in check(out, {f"{number:03}.png": "red" for number in range(90)}).headline
 
 
+def test_a_check_takes_any_path_to_an_image_and_no_unfair_label(photos, tmp_path):
+    run(photos, out := tmp_path / "out")
+    assert "On 1 labelled image" in check(out, {photos / "000.png": "red"}).headline
+    without_uses = {row["path"]: colour(row["path"]) for row in rows(out / "to_label.csv")}
+    assert "On 30 labelled images" in check(out, without_uses).headline
+    with pytest.raises(ValueError, match="the model's own answers"):
+        check(out, out / "predictions.csv")
+
+
+def test_answers_that_are_saved_under_another_name_add_up_too(photos, tmp_path, caplog):
+    def used(name, text):
+        (file := tmp_path / "first" / name).write_text(f"path,class\n{text}")
+        result = run(photos, tmp_path / "second", labels=file, overwrite=True)
+        return sorted(result.method.states["given"].found)
+
+    run(photos, tmp_path / "first", labels={"000.png": "red", "001.png": "green"})
+    assert used("filled.csv", "002.png,blue") == ["000.png", "001.png", "002.png"]
+    assert used("to_label (1).csv", "000.png,blue") == ["000.png", "001.png"]
+    assert used("mended.csv", "000.png,red") == ["000.png"]
+    assert "no class filled in" not in caplog.text
+    assert used("to_label.csv", "002.png,") == ["000.png", "001.png"] and "no class filled in" in caplog.text
+
+
+def test_the_default_method_takes_its_options_without_a_guide(photos, tmp_path):
+    result = run(photos, tmp_path / "out", guide=None, labels={"000.png": "red"}, label_smoothing=0.2)
+    assert isinstance(result.method, Consensus) and result.method.label_smoothing == 0.2
+
+
+def test_a_small_folder_is_not_sent_to_rows_that_it_lacks(tmp_path, write_photos):
+    photos = write_photos(tmp_path / "photos", 9)
+    first = run(photos, out := tmp_path / "out")
+    fill(out / "to_label.csv", colour)
+    second = run(photos, tmp_path / "all", labels=out / "to_label.csv")
+    assert first.verdict.headline.endswith("that to_label.csv asks about.")
+    assert "only the labels of other images" in second.verdict.headline
+
+
+def test_a_report_on_other_images_does_not_ask_the_guide_of_the_fit(photos, tmp_path, write_photos):
+    method, other = run(photos, tmp_path / "out").method, ImageFolderDataModule(write_photos(tmp_path / "other", 20))
+    outputs = Outputs.join(quiet_trainer().predict(method, other))
+    assert "only witness" in str(Report(method, other, outputs, outputs).verdict)
+
+
 def test_overwriting_a_result_loses_no_label(photos, tmp_path):
     run(photos, out := tmp_path / "out")
     filled = fill(out / "to_label.csv", colour)
@@ -184,7 +227,8 @@ def test_batch_size_and_workers_reach_the_loader(photos, tmp_path):
         ({"lables": {}}, "Did you mean 'labels'"),
         ({"label_smothing": 0}, "Did you mean 'label_smoothing'"),
         ({"priors": "uniform", "method": partial(CRCo, lr=0.1)}, "Did you mean 'prior'"),
-        ({"devices": 2}, "belongs in trainer_options"),
+        ({"learning_rate": 0.1}, "Did you mean 'lr'"),
+        ({"device": "cpu"}, "Did you mean trainer_options={'devices'"),
         ({"trainer_options": {"acelerator": "cpu"}}, "Did you mean 'accelerator'"),
     ],
 )

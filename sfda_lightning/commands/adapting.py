@@ -43,13 +43,14 @@ def adapt(args: Namespace) -> None:
         setting="open" if args.open_set else None,
         views=Views(flip=args.flip),
         upload_images=args.upload_images,
+        overwrite=args.overwrite,
     )
     model = loading.load(args)
     likely = method or (Consensus if guide or args.labels else SHOT)
     data = images.images(args, model, likely.default_batch_size)
     with _logger(args.wandb) as logger:
         options |= {"method": method, "guide": guide, "logger": logger, "trainer_options": trainer} | dict(args.set)
-        result = adaptation.adapt(model, data, args.out, overwrite=args.overwrite, **options)
+        result = adaptation.adapt(model, data, args.out, **options)
     say(f"Wrote {args.out}\n\n{result.verdict}")
 
 
@@ -78,6 +79,8 @@ def _trainer_options(args: Namespace) -> dict[str, Any]:
 def _guide(args: Namespace) -> Guide | None:
     if str(args.guide).lower() == "none":
         return None
+    if args.guide_weights and not args.guide_weights.is_file():
+        raise FileNotFoundError(f"There is no file {args.guide_weights}.")
     guide = Guide(args.guide, weights=args.guide_weights, cache=args.guide_cache)
     if isinstance(guide.model, ImageTextGuide):
         quiet_transformers()

@@ -63,6 +63,7 @@ def in_shell_words(message: str, options: Collection[str]) -> str:
 def explained(error: Exception, options: Collection[str]) -> str:
     """What to tell the user. An error that we did not foresee also says how to find its cause."""
     message = in_shell_words(" ".join([str(error), *getattr(error, "__notes__", [])]), options)
+    message = re.sub(r"\n+(?!  )", " ", message).strip()  # only a list keeps its lines
     if isinstance(error, OSError):
         message = re.sub(r"^\[Errno \d+\] ", "", message)
     frame = traceback.extract_tb(error.__traceback__)[-1]
