@@ -115,7 +115,7 @@ class AdaptJob(Job):
             warnings.filterwarnings("ignore", "Total length of `list`")  # unlabelled images have no validation
             fit_or_resume(self.trainer, self.module, self.data, self.workshop.checkpoint)
         self.after = self.outputs()
-        conclusions = self._deliver() if self.trainer.is_global_zero else None
+        conclusions: Any = self._deliver() if self.trainer.is_global_zero else None
         notes, verdict = self.trainer.strategy.broadcast(conclusions)  # so the others also wait for the files
         return self.before, self.after, notes, verdict
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
+from typing import Any
 
 from sfda_lightning.data import DomainDataModule, Label, given, read_labels
 from sfda_lightning.spreadsheets import write_csv
@@ -25,7 +26,8 @@ def reader(data: DomainDataModule, classes: Sequence[str], open_set: bool) -> Re
 def all_rounds(labels: Labels, read: Read) -> dict[str, Label]:
     """A later label replaces an earlier one. The answers to a result bring the labels that made that result."""
     found: dict[str, Label] = {}
-    for each in labels if isinstance(labels, list | tuple) else [labels]:
+    rounds: Any = labels if isinstance(labels, list | tuple) else [labels]
+    for each in rounds:
         new = read(each)
         if isinstance(each, str | os.PathLike):
             found = _earlier(Path(each).expanduser(), new, read) | found

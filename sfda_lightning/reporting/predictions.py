@@ -46,7 +46,7 @@ def write_predictions(
         )
     names = [*classes, UNKNOWN]
     columns: dict[str, Iterable[str]] = {
-        "path": map(os.fspath, paths),
+        "path": (os.fspath(it) for it in paths),
         "class": (names[at] for at in decide(logits, open_set).tolist()),
         "confidence": (f"{confidence:.6f}" for confidence in confidences.tolist()),
     }
