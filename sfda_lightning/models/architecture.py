@@ -51,6 +51,10 @@ class Architecture:
         scales = self.scales or [1.0] * len(self.last_layers)
         return [scale / sum(each**2 for each in scales) for scale in scales]
 
+    def groups(self, classes: int) -> heads.Groups:
+        """For each class, the logits that it stands for."""
+        return self.kept or [[index] for index in range(classes)]
+
     def build(self, classes: int, module: nn.Module | None = None) -> tuple[nn.Module, nn.Module, nn.Module]:
         """An encoder, bottleneck and head whose weights are still to be filled."""
         outputs = self.outputs or classes

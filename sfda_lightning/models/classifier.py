@@ -186,8 +186,8 @@ class Classifier(Movable):
     ) -> Self:
         """A copy of a trained network, with the same logits, on the CPU and in eval mode.
 
-        Preprocessing comes from timm's config, a Hugging Face `processor` (by default the model's own) or torchvision's
-        `weights`; the arguments after those override it. `classes` default to the model's own names, or ImageNet's.
+        Preprocessing comes from timm's config, a Hugging Face `processor` or torchvision's `weights`, by default a
+        stock model's own; the later arguments override it. `classes` default to the model's own names, or ImageNet's.
         A network with a new head needs `image_size`, unless it takes only one. peft's adapters are merged.
         """
         if isinstance(module, Classifier):
@@ -217,7 +217,8 @@ class Classifier(Movable):
         layout, allowed = self.architecture, self.allowed.tolist()
         absent = [name for name, group in zip(kept, chosen, strict=True) if not any(allowed[at] for at in group)]
         chosen = [[at for at in group if allowed[at]] or group for group in chosen]
-        groups = [[row for at in group for row in (layout.kept[at] if layout.kept else [at])] for group in chosen]
+        before = layout.groups(len(self.classes))
+        groups = [[row for at in group for row in before[at]] for group in chosen]
         model = copy.deepcopy(self)
         if chosen != [[at] for at in range(len(self.classes))]:  # or else they are only renamed
             model.architecture = replace(layout, outputs=layout.outputs or len(self.classes), kept=groups)
@@ -270,10 +271,10 @@ class Classifier(Movable):
                 "SHOT's files are read with ImageNet's mean and std and with average pooling, and this model has "
                 "others. Use save or export_onnx."
             )
-        rows = [row for group in layout.kept for row in group] if layout.kept else None
-        if rows and len(rows) > len(self.classes):
-            raise ValueError("SHOT's linear head cannot hold merged classes. Use save or export_onnx.")
-        head = unwrapping.cut(heads.whole(self.head), rows, self._offsets)
+        rows, _, offsets = unwrapping.rows_of(self.head, layout.groups(len(self.classes)), self._offsets)
+        if len(rows) > len(self.classes):
+            raise ValueError("SHOT's linear head cannot hold these merged classes. Use save or export_onnx.")
+        head = unwrapping.cut(heads.whole(self.head), rows, offsets)
         body = {key: value for key, value in self.state_dict().items() if not key.startswith("head.")}
         shot_files.write(folder, layout, body | head.state_dict(prefix="head."))
 

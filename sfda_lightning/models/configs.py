@@ -8,6 +8,7 @@ from PIL import Image
 from torch import nn
 from torchvision.transforms import functional as vision
 
+from sfda_lightning.models.libraries import stock_weights
 from sfda_lightning.models.names import label_names
 from sfda_lightning.models.preprocessing import Preprocessing, checked_size, resize_for, shape_of
 
@@ -32,10 +33,12 @@ def preprocessing_of(network: nn.Module, processor: Any, weights: Any, given: Se
         found = _from_processor(processor)
     elif config := getattr(network, "pretrained_cfg", None):
         found = _from_timm(config, network, given)
-    elif getattr(network, "name_or_path", "") and not given.keys() >= set(REQUIRED):
+    elif given.keys() >= set(REQUIRED):
+        found = {}
+    elif getattr(network, "name_or_path", ""):
         found = _from_processor(_find_processor(str(network.name_or_path)))
     else:
-        found = {}
+        found = _from_torchvision(stock) if (stock := stock_weights(network)) else {}
     settings = found | given
     if missing := [key for key in REQUIRED if key not in settings]:
         raise ValueError(f"{type(network).__name__} does not record its {', '.join(missing)}. {ADVICE}")
@@ -148,6 +151,8 @@ def size_is_inherited(network: Any, classes: int, shape: tuple[int, int]) -> boo
         if shape != tuple(config["input_size"][1:]):  # the user built it with `img_size=`
             return False
         return config.get("num_classes") != classes or _has_pretraining_size(config, classes)
+    if stock_weights(network):
+        return False
     from transformers import AutoConfig
 
     try:  # the network's own config is no evidence: `from_pretrained(num_labels=)` rewrites it

@@ -12,6 +12,8 @@ from sfda_lightning.models.shot_files import PREFIXES
 
 WRAP = "pass it to Classifier.wrap"
 STATE_DICT = f"Build the network that they belong to, fill it with load_state_dict, and {WRAP}."
+LIGHTNING_KEY = "pytorch-lightning_version"
+LIGHTNING = f"is a Lightning checkpoint. Open it with your module's load_from_checkpoint(path), and {WRAP}."
 HUGGING_FACE = f"Load its folder with AutoModelForImageClassification.from_pretrained, and {WRAP}."
 
 
@@ -27,7 +29,8 @@ def explain(path: Path) -> str | None:
     if path.suffix == ".onnx":
         return f"is an ONNX model, which cannot be trained. Load the network that it was exported from, and {WRAP}."
     with path.open("rb") as file:
-        is_pickle = file.read(2) == pickle.PROTO + b"\x02"  # as torch.save wrote before version 1.6
+        start = file.read(9)
+    is_pickle = start.startswith(pickle.PROTO) and not start.endswith(b"{")  # that brace opens a safetensors header
     return _explain_pickle(path) if is_pickle or zipfile.is_zipfile(path) else None
 
 
@@ -38,24 +41,35 @@ def explain_weights(path: Path) -> str:
     return f"is a state dict: weights without their network. {STATE_DICT}"
 
 
+def _mentions(path: Path, key: str) -> bool:
+    """Whether the pickle in a file from torch.save has this text. Nothing is unpickled."""
+    if not zipfile.is_zipfile(path):
+        return False
+    with zipfile.ZipFile(path) as archive:
+        return any(key.encode() in archive.read(name) for name in archive.namelist() if name.endswith("data.pkl"))
+
+
 def _explain_pickle(path: Path) -> str | None:
     try:
         with warnings.catch_warnings(action="ignore"), path.open("rb") as file:  # torch would trust a path's suffix
             content = torch.load(file, "meta", weights_only=True)
     except pickle.UnpicklingError:
+        if _mentions(path, LIGHTNING_KEY):
+            return f"{LIGHTNING} It also holds pickled objects, which can run code, so open it only if you trust it."
         return (
             "holds pickled objects, such as a whole network or a checkpoint's settings, and reading it can run code. "
-            f"If you trust it, read it with torch.load(path, weights_only=False), take the network, and {WRAP}."
+            f"If you trust it, read it with torch.load(path, weights_only=False). If that gives a network, {WRAP}. "
+            f"A checkpoint has only its weights. {STATE_DICT}"
         )
     except Exception as error:  # damage can make the reader raise anything
         advice = f"is TorchScript, which cannot be taken apart. Take its state_dict() for the weights. {STATE_DICT}"
         return advice if "TorchScript" in str(error) else None
     if not isinstance(content, Mapping):
-        return None
+        return f"holds a {type(content).__name__} from torch.save: at most weights, without their network. {STATE_DICT}"
     if isinstance(entry := content.get("sfda_lightning"), Mapping):
         return f"is a checkpoint of a fit. Its model is {entry.get('method')}.load_from_checkpoint(path).model."
-    if "pytorch-lightning_version" in content:
-        return f"is a Lightning checkpoint. Open it with your module's load_from_checkpoint(path), and {WRAP}."
+    if LIGHTNING_KEY in content:
+        return LIGHTNING
     for key, value in content.items():
         if isinstance(value, Mapping) and any(map(torch.is_tensor, value.values())):
             return f"is a training checkpoint, with weights under {key!r} and without their network. {STATE_DICT}"

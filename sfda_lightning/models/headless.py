@@ -3,6 +3,7 @@
 import copy
 import threading
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from sfda_lightning.internals import compiled_inside, tree_leaves
 from sfda_lightning.models.endings import ENDINGS, main_output
 from sfda_lightning.models.heads import widths
 from sfda_lightning.models.layers import WeightNormLinear
-from sfda_lightning.models.tracing import LAST_LAYERS
+from sfda_lightning.models.tracing import can_be_last
 
 AUXILIARY_HEADS = {GoogLeNet: ("aux1", "aux2"), Inception3: ("AuxLogits",)}
 LUMA = (0.299, 0.587, 0.114)  # the weights of red, green and blue in Pillow's grey
@@ -71,7 +72,8 @@ class Headless(nn.Module):
             return main_output(output).reshape(count, -1)
         parts = []
         for name in self.last_layers:
-            features = getattr(_tapped, name)
+            if (features := getattr(_tapped, name, None)) is None:
+                raise ValueError(f"The network's head {name!r} did not run. Make it run in train mode as in eval mode.")
             setattr(_tapped, name, None)
             parts.append(features.reshape(count, -1, features.shape[-1]).mean(1))
         if not self.linear:
@@ -80,7 +82,7 @@ class Headless(nn.Module):
 
     def joined(self, layers: Sequence[nn.Module]) -> nn.Module:
         """A copy of the whole network, with copies of these last layers."""
-        encoder, layers = copy.deepcopy((self, layers), computed_tensors(self))
+        encoder, layers = copy.deepcopy((self, layers), computed_tensors(nn.ModuleList([self, *layers])))
         for name, layer in zip(self.last_layers, layers, strict=True):
             if not isinstance(layer.bias, nn.Parameter):
                 del layer.bias
@@ -107,7 +109,7 @@ def substitute(network: nn.Module, name: str, new: nn.Module) -> None:
 def last_layer(network: nn.Module, name: str) -> Any:
     """The layer, made fit to serve in a head: it can be copied, and has a bias."""
     layer: Any = dict(network.named_modules()).get(name)
-    if not isinstance(layer, LAST_LAYERS):
+    if not can_be_last(layer):
         raise ValueError(
             f"{type(network).__name__} has no linear layer named {name!r}. "
             "Pass a module that is built like the one that was wrapped."
@@ -117,8 +119,9 @@ def last_layer(network: nn.Module, name: str) -> Any:
         layer = WeightNormLinear(old.in_features, old.out_features)
         layer.weight_g, layer.weight_v, layer.bias = old.weight_g, old.weight_v, old.bias
         substitute(network, name, layer)
-    if layer.bias is None:  # methods need a bias; as a buffer, it stays out of the exported weights
-        del layer.bias
+    if getattr(layer, "bias", None) is None:  # methods need a bias; as a buffer, it stays out of the exported weights
+        with suppress(AttributeError):
+            del layer.bias
         layer.register_buffer("bias", torch.zeros(widths(layer)[0]), persistent=False)
     return layer
 

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from sfda_lightning.models.layers import WeightNormLinear
+
 NEVER = -1e4  # as a logit: a probability of exactly 0, yet finite, even in fp16, so that 0 * log(p) is 0
 
 Groups = list[list[int]]  # for each class, the logits that it stands for
@@ -115,13 +117,27 @@ class Kept(nn.Module):
 
         Equal rows get equal gradients, so the class stays linear, and a plain head can hold it.
         """
-        if type(layer := self.whole) is not nn.Linear:
+        head = self.whole
+        parts = list(zip(head.layers, head.scales, strict=True)) if isinstance(head, Joined) else [(head, 1.0)]
+        if not all(_has_plain_rows(layer) for layer, _ in parts):
             return
-        occurring = layer(features.to(layer.weight)).log_softmax(1).logsumexp(0)
+        occurring = head(features.to(head.weight)).log_softmax(1).logsumexp(0)
         for group in (group for group in self.groups if len(group) > 1):
             shares = occurring[group].softmax(0)
-            layer.weight[group] = shares @ layer.weight[group]
-            layer.bias[group] = shares @ layer.bias[group] + torch.special.entr(shares).sum() - math.log(len(group))
+            shift = torch.special.entr(shares).sum() - math.log(len(group))
+            for layer, scale in parts:
+                row = torch.tensordot(shares, layer.weight[group], 1)
+                if isinstance(layer, WeightNormLinear):
+                    layer.weight_v[group], layer.weight_g[group] = row, row.norm()
+                else:
+                    layer.weight[group] = row
+                if isinstance(layer.bias, nn.Parameter):  # the zeros that stand in for a missing bias are not saved
+                    layer.bias[group] = shares @ layer.bias[group] + shift * scale / sum(it**2 for _, it in parts)
+
+
+def _has_plain_rows(layer: Any) -> bool:
+    is_plain = type(layer) in (nn.Linear, nn.Conv2d) and isinstance(layer.weight, nn.Parameter)
+    return is_plain or isinstance(layer, WeightNormLinear)
 
 
 def tied(head: Any, group: list[int]) -> bool:

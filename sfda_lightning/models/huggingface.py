@@ -95,14 +95,14 @@ def _rows(model: Any) -> tuple[Tensor, Tensor, list[str]]:
     all distributions q on the members' logits z, so the class gets a row for each q on a grid.
     Where the members' rows are tied, the even q is always the best.
     """
-    groups = model.architecture.kept or [[index] for index in range(len(model.classes))]
+    groups = model.architecture.groups(len(model.classes))
     mixes, offsets, labels = [], [], []
     for name, group, allowed in zip(model.classes, groups, model.allowed.tolist(), strict=True):
         tied = heads.tied(heads.whole(model.head), group)
         if len(group) > MAX_MEMBERS and not tied:
             raise ValueError(
                 f"{name!r} merges {len(group)} classes, and a Hugging Face model can stand in for at most "
-                f"{MAX_MEMBERS}. Adapt the model first, which makes them one. {OTHER_WAYS}"
+                f"{MAX_MEMBERS}. Adapting the model with a guide makes them one. {OTHER_WAYS}"
             )
         shares = torch.full((1, len(group)), 1 / len(group)) if tied else _grid(len(group))
         mixes.append(shares @ F.one_hot(torch.tensor(group), len(heads.whole(model.head).bias)).float())

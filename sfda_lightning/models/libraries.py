@@ -94,16 +94,27 @@ def _torchvision_network(name: str, options: Options) -> nn.Module:
 
 def _nearest_torchvision_name(network: nn.Module, head: Any) -> str | None:
     """torchvision's networks don't know their names, so take the one of the family that is nearest in size."""
-    models = torchvision.models
-    size = sum(weight.numel() for weight in network.parameters())
     outputs, inputs = widths(head)
-    size += (inputs + 1) * (IMAGENET_CLASSES - outputs)
-    distances = {
-        name: abs(models.get_model_weights(name).DEFAULT.meta["num_params"] - size)
-        for name in models.list_models(models)
-        if models.get_model_builder(name).__module__ == type(network).__module__
-    }
-    return min(distances, key=distances.__getitem__, default=None)
+    size, family = _size(network) + (inputs + 1) * (IMAGENET_CLASSES - outputs), _torchvision_family(network)
+    return min(family, key=lambda name: abs(family[name].DEFAULT.meta["num_params"] - size), default=None)
+
+
+def stock_weights(network: nn.Module) -> Any:
+    """The first of torchvision's published weights that are this network's size, unless their crops differ."""
+    size, family = _size(network), _torchvision_family(network).values()
+    fitting = [weights for published in family for weights in published if weights.meta["num_params"] == size]
+    return fitting[0] if len({weights.transforms().crop_size[0] for weights in fitting}) == 1 else None
+
+
+def _torchvision_family(network: nn.Module) -> dict[str, Any]:
+    """The published weights of each classifier that torchvision builds with this network's class."""
+    models, home = torchvision.models, type(network).__module__
+    names = [name for name in models.list_models(models) if models.get_model_builder(name).__module__ == home]
+    return {name: models.get_model_weights(name) for name in names}
+
+
+def _size(network: nn.Module) -> int:
+    return sum(weight.numel() for weight in network.parameters())
 
 
 def _transformers_names() -> set[str]:

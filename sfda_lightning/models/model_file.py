@@ -109,6 +109,10 @@ def write(path: str | os.PathLike[str], description: str, weights: Mapping[str, 
 
 def read(path: str | os.PathLike[str]) -> tuple[str, dict[str, Tensor]]:
     """The file's description and weights."""
+    if isinstance(path, Mapping):
+        raise TypeError(f"Expected a model file's path, but got a checkpoint or state dict. {foreign_files.STATE_DICT}")
+    if isinstance(path, nn.Module):
+        raise TypeError(f"Expected a model file's path, but got a network. Instead, {foreign_files.WRAP}.")
     path = Path(path)
     if not path.is_file():
         found = foreign_files.explain(path) if path.is_dir() else None

@@ -10,7 +10,7 @@ from typing import Any
 from torch import nn
 
 from sfda_lightning.models.heads import Groups
-from sfda_lightning.models.libraries import IMAGENET_CLASSES
+from sfda_lightning.models.libraries import IMAGENET_CLASSES, stock_weights
 from sfda_lightning.models.model_file import class_names, listed_names
 
 Wanted = Iterable[str] | Mapping[str, str | Iterable[str]]
@@ -31,7 +31,7 @@ def classes_of(network: nn.Module, weights: Any, given: Sequence[str] | None, ou
     """The caller's names for a network's `outputs`, or else its own. One output stands for two classes."""
     own = label_names(getattr(network, "config", None))
     if given is None:
-        own = own or _timm_names(network, outputs) or _torchvision_names(weights)
+        own = own or _timm_names(network, outputs) or _torchvision_names(weights or stock_weights(network))
         if len(own) != outputs:
             wanted = f"{outputs} names in the logits' order" if outputs > 1 else "a name for low outputs, then high"
             raise ValueError(f"The model does not name its classes. Pass classes=, {wanted}.")
@@ -41,7 +41,12 @@ def classes_of(network: nn.Module, weights: Any, given: Sequence[str] | None, ou
         raise ValueError("The model gives one logit, so classes needs two names: for low outputs, then for high.")
     if len(own) == outputs and (given[:1] == own if outputs == 1 else given != own and sorted(given) == sorted(own)):
         raise ValueError("classes has the names in the model's id2label, in another order. Leave classes out.")
-    return class_names(numbered(given), max(outputs, 2))
+    if outputs > 1 and len(given) != outputs:
+        raise ValueError(
+            f"The model gives {outputs} logits, but classes has {len(given)} names. Give one for each, and then use "
+            "Classifier.keep if you want only some. If the model returns a tuple, its logits must come first."
+        )
+    return class_names(numbered(given))
 
 
 def label_names(config: Any) -> list[str]:

@@ -12,7 +12,6 @@ from sfda_lightning.models.endings import ENDINGS, ending_of, main_output
 from sfda_lightning.models.heads import widths
 from sfda_lightning.models.layers import WeightNormLinear
 
-LAST_LAYERS = nn.Linear | WeightNormLinear | nn.Conv2d
 TOLERANCE = 1e-4  # of the largest output
 NO_GRADIENT = (
     "No layer of {} before its last gets a gradient, so nothing could adapt. "
@@ -26,16 +25,24 @@ class Trace(NamedTuple):
     normalised: bool  # whether BatchNorm follows them
 
 
+def can_be_last(layer: nn.Module | None) -> bool:
+    """A linear layer, a convolution, or any other with a matrix as its `weight`, such as a cosine head."""
+    weight = getattr(layer, "weight", None)
+    is_own_kind = isinstance(weight, nn.Parameter) and weight.ndim == 2 and not isinstance(layer, nn.Embedding)
+    return is_own_kind or isinstance(layer, nn.Linear | WeightNormLinear | nn.Conv2d)
+
+
 def trace(network: nn.Module, probe: Tensor) -> Trace:
     """Walk the autograd graph back from the output. A backward pass would start CUDA, and so break forked DDP."""
     kind, makers = type(network).__name__, {}
 
-    def note(name: str, _layer: nn.Module, _inputs: Any, output: Tensor) -> Tensor:
-        output = output.clone()  # an in-place change of a view would rewrite its place in the graph
-        makers[output.grad_fn] = name
+    def note(name: str, _layer: nn.Module, _inputs: Any, output: Any) -> Any:
+        if isinstance(output, Tensor):
+            output = output.clone()  # an in-place change of a view would rewrite its place in the graph
+            makers[output.grad_fn] = name
         return output
 
-    names = [name for name, layer in network.named_modules() if name and isinstance(layer, LAST_LAYERS)]
+    names = [name for name, layer in network.named_modules() if name and can_be_last(layer)]
     with torch.enable_grad():
         outputs = _run(network, probe, names, note)
     if not outputs.isfinite().all():
@@ -52,7 +59,7 @@ def trace(network: nn.Module, probe: Tensor) -> Trace:
     if not layers:
         raise ValueError(
             f"{kind} gives {outputs.shape[1]} numbers for an image, and they come from no nn.Linear or nn.Conv2d with "
-            "as many outputs. Make its head one of those."
+            "as many outputs. Make its head one of those, or a module whose `weight` has a row for each class."
         )
     return Trace(outputs.detach(), layers, any("BatchNorm" in node.name() for node in reached))
 

@@ -1,6 +1,7 @@
 """Putting a wrapped network together again, with the classes that its Classifier has now."""
 
 import copy
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ from torch import Tensor, nn
 from sfda_lightning.models import adapters, heads
 from sfda_lightning.models.architecture import Architecture
 from sfda_lightning.models.endings import ENDINGS, main_output, with_main_output
-from sfda_lightning.models.headless import Headless
+from sfda_lightning.models.headless import Headless, computed_tensors, private_copy
 
 
 class Regroup:
@@ -36,16 +37,15 @@ def last_layers(head: nn.Module) -> list[Any]:
 def unwrap(encoder: Headless, head: nn.Module, layout: Architecture, classes: list[str], offsets: Tensor) -> nn.Module:
     layers, offsets = last_layers(head), offsets.cpu()
     outputs = heads.widths(layers[0])[0]
-    groups, ending = layout.kept or [[index] for index in range(len(classes))], layout.ending or "logits"
-    if not layout.is_linear or outputs == 1:
-        network = encoder.joined(layers)
-        if layout.kept or offsets.any():
-            network.register_forward_hook(Regroup(ending, groups, offsets))
-        return adapters.merged(network)
-    owners = [owner for owner, group in enumerate(groups) for _ in group]
-    rows = [row for group in groups for row in group] if layout.kept else None
-    factors = zip(layers, layout.bias_factors, strict=True)
-    layers = [cut(layer, rows, factor * offsets[owners]) for layer, factor in factors]
+    groups, ending = layout.groups(len(classes)), layout.ending or "logits"
+    if not (layout.kept or offsets.any()):
+        return adapters.merged(encoder.joined(layers))
+    rows, owners, shifts = rows_of(head, groups, offsets)
+    if not layout.is_linear or outputs == 1 or not (layout.ending or _survives_cut(layers[0], rows, shifts)):
+        network = adapters.merged(encoder.joined(layers))
+        network.register_forward_hook(Regroup(ending, groups, offsets))
+        return network
+    layers = [cut(layer, rows, factor * shifts) for layer, factor in zip(layers, layout.bias_factors, strict=True)]
     network = adapters.merged(encoder.joined(layers))
     if layout.kept:
         relabel(network, outputs, [classes[owner] for owner in owners])
@@ -56,17 +56,38 @@ def unwrap(encoder: Headless, head: nn.Module, layout: Architecture, classes: li
 
 
 @torch.no_grad()
-def cut(layer: Any, rows: Sequence[int] | None, offsets: Tensor) -> nn.Module:
-    """A copy of a last layer with only these rows, if any are given, and with `offsets` added to its bias."""
-    layer, outputs = copy.deepcopy(layer), heads.widths(layer)[0]
-    if rows is not None:
-        for tensor in [*layer.parameters(), *layer.buffers()]:
-            if tensor.shape[:1] == (outputs,):
-                tensor.data, tensor.grad = tensor[list(rows)], None
-        setattr(layer, "out_channels" if isinstance(layer, nn.Conv2d) else "out_features", len(rows))
+def rows_of(head: nn.Module, groups: heads.Groups, offsets: Tensor) -> tuple[list[int], list[int], Tensor]:
+    """The rows that these classes need, the class of each, and what its bias gains. Tied members need one row."""
+    needed = [group[:1] if len(group) > 1 and heads.tied(heads.whole(head), group) else group for group in groups]
+    owners = [owner for owner, group in enumerate(needed) for _ in group]
+    gains = torch.tensor([math.log(len(groups[owner]) / len(needed[owner])) for owner in owners])
+    return [row for group in needed for row in group], owners, offsets.cpu()[owners] + gains
+
+
+@torch.no_grad()
+def cut(layer: Any, rows: Sequence[int], offsets: Tensor) -> nn.Module:
+    """A copy of a last layer with only these rows, and with `offsets` added to its bias."""
+    layer, outputs = copy.deepcopy(layer, computed_tensors(layer)), heads.widths(layer)[0]
+    for tensor in [*layer.parameters(), *layer.buffers()]:
+        if tensor.shape[:1] == (outputs,):
+            tensor.data, tensor.grad = tensor[list(rows)], None
+    setattr(layer, "out_channels" if isinstance(layer, nn.Conv2d) else "out_features", len(rows))
     if offsets.any():
         layer.bias = nn.Parameter(layer.bias + offsets.to(layer.bias))
     return layer
+
+
+@torch.no_grad()
+def _survives_cut(layer: Any, rows: list[int], offsets: Tensor) -> bool:
+    """Whether `cut` does what it should. A cosine head ignores its bias, and spectral norm depends on all rows."""
+    whole = private_copy(layer)
+    features = torch.randn(4, heads.widths(whole)[1], generator=torch.Generator().manual_seed(0))
+    with torch.autocast("cpu", enabled=False):
+        expected = whole(features)[:, rows] + offsets
+        try:
+            return torch.allclose(cut(whole, rows, offsets)(features), expected, rtol=1e-4, atol=1e-4)
+        except RuntimeError:  # it has a tensor that should not have been cut, or one more that should
+            return False
 
 
 def relabel(network: Any, outputs: int, labels: list[str]) -> None:

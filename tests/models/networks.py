@@ -13,6 +13,15 @@ def names(count):
     return list("abcdefgh"[:count])
 
 
+class Cosine(nn.Module):
+    def __init__(self, inputs, outputs):
+        super().__init__()
+        self.weight = nn.Parameter(torch.randn(outputs, inputs))
+
+    def forward(self, features):
+        return 10 * F.linear(F.normalize(features), F.normalize(self.weight))
+
+
 class Net(nn.Module):
     """`ends(logits(maps))`, where `logits` may use any of the heads."""
 

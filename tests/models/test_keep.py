@@ -10,8 +10,8 @@ from torch import nn
 
 from sfda_lightning import EBPR, SHOT, CRCo
 from sfda_lightning.data import ImageFolderDataModule
-from sfda_lightning.models import Classifier
-from tests.models.networks import IMAGES, NORMALISED, PIXELS, Net, names
+from sfda_lightning.models import Classifier, Preprocessing
+from tests.models.networks import IMAGES, NORMALISED, PIXELS, Cosine, Net, names
 
 MERGE = {"x": ["d", "a"], "y": "b"}
 
@@ -87,6 +87,57 @@ def test_a_merged_model_for_tall_images_adapts_and_resumes(method, kind, tmp_pat
     torch.testing.assert_close(adapted.unwrap()(4 * images - 2), adapted(images).softmax(1))
 
 
+def with_head(head, ends=None):
+    network = Net("linear", ends)
+    network.fc = head
+    return network.eval()
+
+
+@pytest.mark.filterwarnings("ignore:.*weight_norm")
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: with_head(nn.Linear(5, 4, bias=False)),
+        lambda: with_head(nn.utils.weight_norm(nn.Linear(5, 4))),
+        lambda: Net("two heads", "softmax"),
+        lambda: Net("convolution, pool"),
+    ],
+)
+def test_tied_members_survive_a_file_and_come_out_as_one_row(make, tmp_path):
+    model = Classifier.wrap(make(), names(4), **PIXELS).keep({"x": ["d", "a", "c"], "y": "b"})
+    model.head.tie(model.features(IMAGES))
+    model.save(tmp_path / "model")
+    assert torch.equal(Classifier.load(tmp_path / "model", module=make())(IMAGES), model(IMAGES))
+    outputs = (network := model.unwrap()).forward(NORMALISED)  # which runs no hook
+    torch.testing.assert_close(outputs if network.ends else outputs.softmax(1), model(IMAGES).softmax(1))
+
+
+def test_tying_keeps_the_logit_of_the_one_image_that_it_saw():
+    model = wrapped("temperature").keep(MERGE)
+    before = model(IMAGES[:1])
+    model.head.tie(model.features(IMAGES[:1]))
+    torch.testing.assert_close(model(IMAGES[:1]), before)
+
+
+@pytest.mark.parametrize("ends", [None, "softmax"])
+@pytest.mark.parametrize("absent", [[], ["b"]])
+def test_a_cosine_head(ends, absent, tmp_path):
+    network = with_head(Cosine(5, 4), ends)
+    model = Classifier.wrap(network, names(4), **PIXELS)
+    torch.testing.assert_close(model(IMAGES).softmax(1), network.logits(NORMALISED).softmax(1))
+    network.load_state_dict(model.unwrap().state_dict())
+    model = model.keep(["d", "b", "a"])
+    model.absent = absent
+    model.save(tmp_path / "model")
+    outputs = Classifier.load(tmp_path / "model", module=network).unwrap()(NORMALISED)
+    torch.testing.assert_close(outputs if ends else outputs.softmax(1), model(IMAGES).softmax(1))
+
+
+def test_a_head_whose_rows_depend_on_each_other_is_not_cut():
+    model = Classifier.wrap(with_head(nn.utils.spectral_norm(nn.Linear(5, 4))), names(4), **PIXELS).keep(["d", "b"])
+    torch.testing.assert_close(model(IMAGES), model.unwrap()(NORMALISED))
+
+
 def test_a_cut_networks_weights_fit_a_new_one_with_that_many_classes():
     model = Classifier.wrap(timm.create_model("test_resnet", num_classes=4), names(4), **PIXELS).keep(["d", "b"])
     network = timm.create_model("test_resnet", num_classes=2).eval()
@@ -130,6 +181,18 @@ def test_a_stock_model_brings_imagenets_names(imagenet):
     own = timm.create_model("test_resnet", pretrained_cfg_overlay={"num_classes": 2, "label_names": ["x", "y"]})
     own.fc = nn.Linear(own.num_features, 2)
     assert Classifier.wrap(own, image_size=8).classes == ["x", "y"]
+
+
+def test_torchvisions_stock_model_needs_no_arguments(imagenet):
+    network = torchvision.models.squeezenet1_1()
+    model = Classifier.wrap(network)
+    assert model.classes == imagenet.classes
+    assert model.preprocessing == Preprocessing(
+        224, 256, (0.485, 0.456, 0.406), (0.229, 0.224, 0.225), keep_aspect=True
+    )
+    assert not Classifier.wrap(network, **PIXELS | {"image_size": 32}).preprocessing.keep_aspect
+    with pytest.raises(ValueError, match="does not record"):
+        Classifier.wrap(torchvision.models.squeezenet1_1(num_classes=4), names(4))
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,5 @@
 import json
+import pickle
 
 import pytest
 import timm
@@ -103,6 +104,9 @@ def hugging_face_folder(path):
             r"AaD.load_from_checkpoint\(path\)\.model",
         ),
         (lambda path: torch.save(torch.nn.Linear(2, 2), path), "whole network.*If you trust it"),
+        (lambda path: path.write_bytes(pickle.dumps(torch.nn.Linear(2, 2))), "pickled objects"),
+        (lambda path: torch.save({"pytorch-lightning_version": "2", "root": path}, path), "Lightning checkpoint"),
+        (lambda path: torch.save([STATE], path), "holds a list"),
         (lambda path: torch.jit.script(torch.nn.Linear(2, 2)).save(path), "TorchScript"),
         (hugging_face_folder, "from_pretrained"),
     ],
@@ -111,6 +115,12 @@ def test_a_foreign_file_is_told_what_it_is(path, write, message):
     write(path)
     with pytest.raises(ValueError, match=message):
         Classifier.load(path)
+
+
+@pytest.mark.parametrize(("thing", "message"), [(STATE, "state dict"), (torch.nn.Linear(2, 2), "a network")])
+def test_so_is_an_object(thing, message):
+    with pytest.raises(TypeError, match=rf"{message}.*Classifier\.wrap"):
+        Classifier.load(thing)
 
 
 @pytest.mark.parametrize(

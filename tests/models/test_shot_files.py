@@ -143,5 +143,8 @@ def test_kept_classes_go_out_unless_merged(checkpoint, tmp_path):
     model, images = Classifier.from_shot(checkpoint[0], CLASSES, 32), torch.rand(2, 3, 32, 32)
     with pytest.raises(ValueError, match="merged"):
         model.keep({"pet": ["cat", "dog"], "owl": "owl"}).export_shot(tmp_path)
+    (tied := model.keep({"pet": ["cat", "dog"], "owl": "owl"})).head.tie(model.features(images))
+    tied.export_shot(tmp_path / "tied")
+    torch.testing.assert_close(Classifier.from_shot(tmp_path / "tied", tied.classes, 32)(images), tied(images))
     model.keep(["owl", "cat"]).export_shot(tmp_path)
     torch.testing.assert_close(Classifier.from_shot(tmp_path, ["owl", "cat"], 32)(images), model(images)[:, [2, 0]])
