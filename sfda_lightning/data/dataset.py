@@ -2,14 +2,16 @@
 
 import math
 import operator
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Sized
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
+import torch
 from PIL import Image
 from torch import Tensor
-from torch.utils.data import ConcatDataset, DataLoader, Dataset, IterableDataset, Subset
+from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset
 from torchvision.datasets.folder import DatasetFolder, default_loader, pil_loader
 from tqdm.auto import tqdm
 
@@ -23,6 +25,7 @@ from sfda_lightning.data.items import Keys, digest_of, image_and_label, label_ke
 from sfda_lightning.data.names import examples
 from sfda_lightning.data.normalised import Floats, undone
 from sfda_lightning.data.samples import read_samples
+from sfda_lightning.data.transforms import crops, parts_of
 from sfda_lightning.data.user_loader import visited
 from sfda_lightning.models.preprocessing import Preprocessing
 
@@ -110,7 +113,7 @@ class DatasetDataModule(DomainDataModule):
             return self._read_entries(common_bits(named))
 
     def _read_entries(self, bits: int | None) -> list[Entry]:
-        self._items, self._floats = _Items(self.dataset, self._items.keys, bits), Floats()
+        self._items, self._floats = _Items(self.dataset, self._items.keys, bits, crops(self.dataset)), Floats()
         silent = not (self.trainer and self.trainer.progress_bar_callback and self.trainer.is_global_zero)
         entries = []
         for index in tqdm(range(len(self.dataset)), "Reading", leave=False, disable=silent, delay=1):
@@ -128,6 +131,8 @@ class DatasetDataModule(DomainDataModule):
             label = label.item()
         if label is None or isinstance(label, str):
             return label
+        if isinstance(label, float) and math.isnan(label):  # an empty cell, as pandas reads it
+            return None
         try:  # a network with one logit is trained on 0.0 and 1.0
             number = int(label) if isinstance(label, float) and label.is_integer() else int(operator.index(label))
         except TypeError:
@@ -144,20 +149,16 @@ class DatasetDataModule(DomainDataModule):
         return self.label_names[number] if self.label_names else number
 
 
-def _parts(dataset: Any) -> list[Any]:
-    """The datasets inside any Subsets and ConcatDatasets."""
-    if isinstance(dataset, ConcatDataset):
-        return [part for inner in dataset.datasets for part in _parts(inner)]
-    return _parts(dataset.dataset) if isinstance(dataset, Subset) else [dataset]
-
-
 def _own_classes(dataset: Any, keys: Keys) -> list[str] | None:
     def names(part: Any) -> Any:
         features = getattr(part, "features", None)  # where Hugging Face keeps them
         label = features.get(label_key(features, keys)) if isinstance(features, Mapping) else None
-        return getattr(part, "classes", getattr(label, "names", None))
+        own = getattr(part, "classes", getattr(label, "names", None))
+        if isinstance(own, Mapping):  # from each name to its number, or the reverse
+            return sorted(own, key=own.__getitem__) if 0 in own.values() else [own[at] for at in sorted(own)]
+        return own if isinstance(own, Sized) and len(own) else None  # it may be just a count
 
-    first, *others = (checked_classes(names(part)) for part in _parts(dataset))
+    first, *others = (checked_classes(names(part)) for part in parts_of(dataset))
     if any(other != first for other in others):
         raise ValueError("The parts of the ConcatDataset number their classes differently. Give them one order.")
     return first
@@ -165,7 +166,7 @@ def _own_classes(dataset: Any, keys: Keys) -> list[str] | None:
 
 def _refuse_clipping(dataset: Any) -> None:
     """torchvision's loader makes a 16-bit grey image white, and a colour one with 12 bits in use black."""
-    folders = [it for it in _parts(dataset) if isinstance(it, DatasetFolder) and it.loader in CONVERTING_LOADERS]
+    folders = [it for it in parts_of(dataset) if isinstance(it, DatasetFolder) and it.loader in CONVERTING_LOADERS]
     for file in (file for folder in folders for file, _ in folder.samples):
         if (deep := samples_in(file)) and (deep.colour.shape[2] == 1 or deep.colour.max() < SURELY_16_BITS):
             raise ValueError(
@@ -180,6 +181,7 @@ class _Items(NamedTuple):
     dataset: Any
     keys: Keys
     bits: int | None
+    cropped: bool = False
     normalised_as: Preprocessing | None = None
 
     def raw(self, index: int) -> tuple[Any, Any]:
@@ -205,7 +207,16 @@ class _Items(NamedTuple):
             raise UnreadableImageError(f"Item {index} of the dataset: has changed {RELIST}")
         if isinstance(image, Tensor):
             image = rgb(undone(image, self.normalised_as) if self.normalised_as else image, None)
+        if self.cropped and isinstance(preprocessing, Preprocessing) and image.size[::-1] == preprocessing.crop_shape:
+            return _padded(image, preprocessing)
         return resized(image, preprocessing)
+
+
+def _padded(crop: Image.Image, preprocessing: Preprocessing) -> Tensor:
+    """A crop with a mirrored margin, so that the views' centre crop gives it back instead of zooming in again."""
+    margins = np.subtract(preprocessing.resize_shape, preprocessing.crop_shape).tolist()
+    widths = [(round(margin / 2), margin - round(margin / 2)) for margin in [*margins, 0]]
+    return torch.from_numpy(np.pad(np.array(crop), widths, "reflect")).permute(2, 0, 1)
 
 
 @contextmanager

@@ -8,11 +8,25 @@ from pathlib import Path
 from sfda_lightning.data.base import Entry
 from sfda_lightning.data.contents import FileVersion
 from sfda_lightning.data.decoding import REFUSED_SUFFIXES, SUFFIXES
+from sfda_lightning.data.grids import FRAMES, WORKBOOKS
 from sfda_lightning.data.names import examples
 
 IMAGE_SUFFIXES = tuple(sorted(SUFFIXES | REFUSED_SUFFIXES))
 JUNK = frozenset({"__macosx", "__pycache__", "@eadir", "$recycle.bin", "thumbs.db", "desktop.ini"})
-SIDECAR_SUFFIXES = (".aae", ".csv", ".html", ".json", ".md", ".txt", ".xml", ".xmp", ".yaml", ".yml")
+SIDECAR_SUFFIXES = (
+    ".aae",
+    ".csv",
+    ".html",
+    ".md",
+    ".tsv",
+    ".txt",
+    ".xml",
+    ".xmp",
+    ".yaml",
+    ".yml",
+    *FRAMES,
+    *WORKBOOKS,
+)
 
 
 def is_image(path: str) -> bool:

@@ -10,14 +10,17 @@ from typing import Any
 Grid = list[tuple[int, list[str]]]  # the rows that are not empty, each with its number in a spreadsheet
 
 WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods")
-FRAMES = (".jsonl", ".ndjson", ".parquet")
+FRAMES = (".json", ".jsonl", ".ndjson", ".parquet")
 
 
 def read_text(file: Path) -> str:
     """UTF-8, or what else Excel saves: UTF-16 and its Western code pages."""
     from ftfy import guess_bytes
 
-    return guess_bytes(file.read_bytes())[0].removeprefix("\ufeff")
+    text = guess_bytes(file.read_bytes())[0].removeprefix("\ufeff")
+    if "\0" in text:
+        raise ValueError(f"{file} is not text. Unpack it, or save it as CSV in UTF-8.")
+    return text
 
 
 def delimited(text: str, delimiter: str, start: int) -> Grid:
@@ -41,7 +44,7 @@ def read_grids(file: Path) -> dict[str, Grid]:
         if suffix == ".parquet":
             frame = pd.read_parquet(file)
         else:
-            frame = pd.read_json(io.StringIO(read_text(file)), lines=True, dtype=False)
+            frame = pd.read_json(io.StringIO(read_text(file)), lines=suffix != ".json", dtype=False)
     except Exception as error:  # each engine raises its own kinds, and a missing engine is named
         raise ValueError(f"{file} cannot be read as a {suffix} file: {error}") from error
     frame = frame.reset_index(drop=frame.index.name is None)

@@ -39,7 +39,8 @@ class ImageListDataModule(DomainDataModule):
         super().__init__(*args, **options)
         check_choice("labels_from", labels_from, ("auto", "folders", "column"))
         self.root, self.list_file, self.labels_from = Path(root).expanduser(), Path(list_file).expanduser(), labels_from
-        self.path_column, self.label_column = path_column, label_column
+        # pandas numbers the columns that have no names.
+        self.path_column, self.label_column = (None if it is None else str(it) for it in (path_column, label_column))
         self._classes_select = True
 
     @property
@@ -79,6 +80,8 @@ class ImageListDataModule(DomainDataModule):
         self._classes_select = False  # `classes` names the numbers, and selects no images
         names = self.chosen_classes
         if names and max(numbers.values(), default=0) >= len(names):
+            if set(map(str, numbers.values())) <= set(names):  # classes such as 1 to 5, or years
+                return [None if line.label is None else str(numbers[line.label]) for line in lines]
             raise ValueError(
                 f"{self.list_file} has the label {max(numbers.values())}, but classes= has {len(names)} names. "
                 "Pass the name of every number, counting from 0."
@@ -93,6 +96,11 @@ class ImageListDataModule(DomainDataModule):
             return False
         if one_to_one(pairs):
             return True
+        if not folders:
+            raise ValueError(
+                f"The labels in {self.list_file} are numbers, and no folders say which class each means. Pass "
+                "classes=[the name of 0, of 1, ...], or labels_from='column' if they are in the model's order."
+            )
         raise ValueError(
             f"The numbers in {self.list_file} do not match its images' folders one to one, so it is not clear which "
             "class each means. To go by the folders, pass labels_from='folders'. To go by the numbers, pass "

@@ -8,7 +8,7 @@ from sfda_lightning.data.files import is_image
 from sfda_lightning.models.names import normalised
 
 WRAPPERS = ("images", "domain_adaptation_images", "OfficeHomeDataset_10072016")  # levels that copies add or drop
-ANY_SUFFIX = "./"  # no file's name ends like this
+ANY_SUFFIX, ANY_ZEROS = "./", "0/"  # no file's name ends like these
 SYNONYMS = {"real world": "real", "realworld": "real", "real-world": "real", "val": "validation"}
 
 
@@ -16,6 +16,13 @@ def canonical(name: str) -> str:
     """The same string for all the usual spellings of a folder's name."""
     name = normalised(name)
     return SYNONYMS.get(name, name)
+
+
+def _keys(name: str) -> list[str]:
+    if not is_image(name):
+        return [name]
+    stem = name.rpartition(".")[0]
+    return [name, stem + ANY_SUFFIX, *([f"{int(stem)}{ANY_ZEROS}"] if stem.isdecimal() else [])]
 
 
 class Tree:
@@ -42,9 +49,12 @@ class Tree:
         return None if folder is None else self._below(folder, parts[-1])
 
     def find_image(self, parts: Sequence[str]) -> str | None:
-        """Like `find`, but a name with no suffix also finds the one image that has that name before its suffix."""
-        by_stem = None if is_image(parts[-1]) else self.find([*parts[:-1], parts[-1] + ANY_SUFFIX])
-        return by_stem or self.find(parts)
+        """Like `find`, but a name with no suffix also finds the one image that has that name before its suffix.
+
+        Failing that, 7 finds 007.jpg, since pandas and Excel drop an id's leading zeros.
+        """
+        endings = [""] if is_image(parts[-1]) else [ANY_SUFFIX, "", ANY_ZEROS]
+        return next(filter(None, (self.find([*parts[:-1], parts[-1] + ending]) for ending in endings)), None)
 
     def _folder(self, parts: tuple[str, ...]) -> str | None:
         """Like `find`, but ends in a slash, and skips a wrapper that this tree lacks."""
@@ -68,7 +78,7 @@ class Tree:
                 names = {*os.listdir(path), ".."}  # noqa: PTH208 (names alone are quicker)
             alike: dict[str, str | None] = {}
             for name in names:
-                for key in map(canonical, [name, name.rpartition(".")[0] + ANY_SUFFIX] if is_image(name) else [name]):
+                for key in map(canonical, _keys(name)):
                     alike[key] = None if key in alike else name  # a spelling that fits two names matches neither
             self._children[folder] = names, alike
         return self._children[folder]

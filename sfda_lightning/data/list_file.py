@@ -46,13 +46,20 @@ def read_list(list_file: Path, root: Path, columns: Columns | None = None) -> li
         raise ValueError(f"{list_file} lists no images. Write one path on each line.")
     if pathless := [row.number for row in rows if not row.path]:
         raise ValueError(f"{list_file} has no path in row(s) {examples(pathless)}. Fill in or delete them.")
-    found = locate([row.path.replace("\\", "/") for row in rows], Tree(root), list_file)
+    found = locate([row.path.replace("\\", "/") for row in rows], tree := Tree(root), list_file)
     if missing := [row.path for row, path in zip(rows, found, strict=True) if path is None]:
-        ids = "" if all(map(is_image, missing)) else " A name with no suffix must fit exactly one image."
-        raise FileNotFoundError(f"{missing_error(missing, len(rows), root)}{ids}")
+        raise FileNotFoundError(f"{missing_error(missing, len(rows), root)}{_advice(missing[0], tree, root)}")
     if repeated := [path for path, count in Counter(found).items() if count > 1]:
         raise ValueError(f"{list_file} lists {examples(repeated)} more than once. List each image once.")
     return [Listed(path, _label(row.label, path)) for row, path in zip(rows, found, strict=True) if path]
+
+
+def _advice(missing: str, tree: Tree, root: Path) -> str:
+    """Kaggle puts train.csv beside the folder of its images."""
+    folders = sorted(child.name for child in root.iterdir() if child.is_dir())
+    if homes := [folder for folder in folders if tree.find_image([folder, *missing.split("/")])]:
+        return f" There is a {missing!r} in {examples(homes)}. If the images are there, make that folder the root."
+    return "" if is_image(missing) else " A name with no suffix must fit exactly one image."
 
 
 def _label(written: str, path: str) -> str | None:

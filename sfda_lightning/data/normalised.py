@@ -1,22 +1,17 @@
 """Undoing a Dataset's normalisation, where it is certain to be the model's own."""
 
-from collections.abc import Iterator
-from itertools import islice
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torchvision import transforms
-from torchvision.transforms import v2
 
 from sfda_lightning.data.items import is_plain
+from sfda_lightning.data.transforms import normalisers, parts_of
 from sfda_lightning.models.preprocessing import Preprocessing
 
 OVERSHOOT = 0.25  # how far a bicubic resize of floats may leave 0..1
 SAMPLES = 8  # images that must turn back into 8-bit ones
-DEPTH, LONGEST = 8, 100  # of the wrappers and the lists that are searched for a transform
-_WRAPPED = ("dataset", "datasets", "subset", "transform", "transforms")
 
 
 class Floats:
@@ -35,14 +30,15 @@ class Floats:
     def check(self, dataset: Any, model: Preprocessing) -> None:
         """Raise unless `undone` gives back the images."""
         low, high = undone(self.low, model), undone(self.high, model)
-        declared = dict(_normalisers(dataset, "dataset", DEPTH))
+        declared = normalisers(dataset)
+        parts_agree = len({bool(normalisers(part)) for part in parts_of(dataset)}) == 1
         levels = torch.cat([undone(sample, model).flatten() * 255 for sample in self.samples.values()])
         signs = (
             declared and all(_agrees(step, model) for step in declared.values()),
             (levels - levels.round()).abs().max() < 0.01,
             low.abs().max() < 0.01 and (high - 1).abs().max() < 0.01,  # black and white fix the mean and the std
         )
-        if any(signs) and low.min() >= -OVERSHOOT and high.max() <= 1 + OVERSHOOT:
+        if parts_agree and any(signs) and low.min() >= -OVERSHOOT and high.max() <= 1 + OVERSHOOT:
             return
         if declared:
             advice = "remove " + " and ".join(f"Normalize({it.mean}, {it.std}), {at}" for at, it in declared.items())
@@ -66,20 +62,3 @@ def undone(pixels: Tensor, model: Preprocessing) -> Tensor:
 def _agrees(step: Any, model: Preprocessing) -> bool:
     pairs = ((step.mean, model.mean), (step.std, model.std))
     return all(np.size(theirs) in (1, 3) and np.allclose(np.ravel(theirs), ours, atol=1e-3) for theirs, ours in pairs)
-
-
-def _normalisers(holder: Any, place: str, depth: int) -> Iterator[tuple[str, Any]]:
-    """torchvision's `Normalize` steps in a Dataset, each with the expression that leads to it."""
-    if isinstance(holder, transforms.Normalize | v2.Normalize):
-        yield place, holder
-    elif depth and isinstance(holder, list | tuple | torch.nn.Sequential):
-        for at, step in enumerate(islice(holder, LONGEST)):
-            yield from _normalisers(step, f"{place}[{at}]", depth - 1)
-    elif depth:
-        # A torchvision dataset holds its transform under both names, so the first that has one counts.
-        inside = (
-            list(_normalisers(getattr(holder, it), f"{place}.{it}", depth - 1))
-            for it in _WRAPPED
-            if hasattr(holder, it)
-        )
-        yield from next(filter(None, inside), [])

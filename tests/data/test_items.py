@@ -6,12 +6,13 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from torch.utils.data import DataLoader, Subset, default_collate
+from torch.utils.data import ConcatDataset, DataLoader, Subset, default_collate
 from torchvision import transforms as T
 from torchvision.datasets import ImageFolder
 
 from sfda_lightning.data import DatasetDataModule
 from sfda_lightning.models.preprocessing import Preprocessing
+from sfda_lightning.views import Views
 from tests.data.helpers import everything, labels_by_path, plant, solid
 
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
@@ -55,6 +56,12 @@ def test_hugging_faces_class_names_are_used():
     assert labels_by_path(DatasetDataModule(Rows([{"image": RGB[0], "label": 0}])), "ab") == {"0": 1}
 
 
+@pytest.mark.parametrize("classes", [{"a": 1, "b": 0}, {1: "a", 0: "b"}, 2, []])
+def test_a_datasets_classes_need_not_be_a_list(classes):
+    rows = type("Rows", (list,), {"classes": classes})([(RGB[0], 0), (RGB[1], float("nan"))])
+    assert read(rows).labels.tolist() == [1 if isinstance(classes, dict) else 0, -1]
+
+
 def test_a_collate_fn_may_gather_normalised_dicts():
     items = [{"id": 7, "label": 1, "pixel_values": image} for image in NORMALISED]
     assert torch.equal(read(DataLoader(items, 2, collate_fn=lambda it: default_collate(it))).images, RGB)
@@ -79,6 +86,23 @@ def test_a_transform_declares_its_normalisation(tmp_path):
     assert torch.equal(read(folder(T.Normalize(MEAN, STD))).images, solid(2))
     with pytest.raises(ValueError, match=r"remove Normalize\(0.5, 0.5\), dataset.dataset.transform.transforms\[2\]"):
         read(folder(T.Normalize(0.5, 0.5)))
+
+
+def test_parts_of_which_only_one_normalises_are_refused(tmp_path):
+    root = plant(tmp_path, "a/0.png", "b/1.png")
+    parts = [ImageFolder(root, T.Compose([T.ToTensor(), *last])) for last in ([], [T.Normalize(MEAN, STD)])]
+    with pytest.raises(ValueError, match=r"remove Normalize.*datasets\[1\]"):
+        read(ConcatDataset(parts))
+
+
+@pytest.mark.parametrize("resize", [9, (11, 10)])
+def test_what_the_transform_has_cropped_is_not_cropped_again(resize, tmp_path):
+    (tmp_path / "a").mkdir()
+    Image.effect_noise((20, 14), 60).save(tmp_path / "a" / "0.png")
+    steps = T.Compose([T.Resize(9), T.CenterCrop((8, 7)), T.ToTensor(), normalise := T.Normalize(MEAN, STD)])
+    data = DatasetDataModule(dataset := ImageFolder(tmp_path, steps))
+    data.bind(SimpleNamespace(classes=["a", "b"], preprocessing=Preprocessing((8, 7), resize, MEAN, STD)))
+    torch.testing.assert_close(normalise(Views().test(everything(data).images, (8, 7)))[0], dataset[0][0])
 
 
 @pytest.mark.parametrize(

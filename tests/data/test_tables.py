@@ -41,7 +41,9 @@ def test_text_tables(read, text):
     ("name", "write"),
     [
         ("metadata.jsonl", lambda file: FRAME.to_json(file, orient="records", lines=True)),
+        ("labels.json", lambda file: FRAME.to_json(file, orient="records")),
         ("labels.xlsx", FRAME.to_excel),
+        ("labels.xlsx", FRAME.assign(file_name=[7, "b.1", "c, d"]).to_excel),
         ("labels.xlsx", lambda file: FRAME.to_excel(file, startrow=2, startcol=1, index=False)),
         ("labels.xlsx", lambda file: FRAME.to_excel(file, header=False, index=False)),
         ("labels.xlsx", FRAME.assign(file_name=["007", "b.1", "c, d"]).to_excel),
@@ -100,6 +102,35 @@ def test_an_id_that_fits_two_images_is_refused(read, tmp_path):
     plant(tmp_path, "007.png")
     with pytest.raises(FileNotFoundError, match="exactly one image"):
         read("id,label\n007,y")
+
+
+def test_an_id_that_lost_its_zeros_finds_only_one_image(read, tmp_path):
+    assert read("id,label\n7,y") == {"007.jpg": 1}
+    plant(tmp_path, "07.jpg")
+    with pytest.raises(FileNotFoundError, match="exactly one image"):
+        read("id,label\n7,y")
+    plant(tmp_path, "7.jpg")
+    assert read("id,label\n7,y") == {"7.jpg": 1}
+
+
+def test_a_table_beside_its_folder_is_told_the_root(read, tmp_path):
+    plant(tmp_path, "train_images/x.jpg")
+    with pytest.raises(FileNotFoundError, match=r"'x' in 'train_images'.*the root"):
+        read("id,label\nx,y")
+
+
+def test_numbers_that_cannot_be_positions_are_names(tmp_path):
+    (file := plant(tmp_path, "a.jpg", "b.jpg") / "labels.csv").write_text(",0,1\n0,a,2\n1,b,1.0")
+    columns = {"path_column": 0, "label_column": 1}
+    data = ImageListDataModule(tmp_path, file, classes=["1", "2"], **columns)
+    assert labels_by_path(data, ["1", "2"]) == {"a.jpg": 1, "b.jpg": 0}
+    with pytest.raises(ValueError, match="no folders say which class"):
+        labels_by_path(ImageListDataModule(tmp_path, file, **columns), ["1", "2"])
+
+
+def test_an_archive_is_told_to_be_unpacked(read):
+    with pytest.raises(ValueError, match="Unpack it"):
+        read(FRAME.to_csv, "labels.csv.zip")
 
 
 def test_bad_workbooks(read):
