@@ -19,8 +19,8 @@ from sfda_lightning.outputs import Outputs, Step
 class AdaContrast(Method):
     """Cross-entropy on the labels that an image's neighbours vote for, and contrast with images of other labels.
 
-    So that a few hundred steps will do, the defaults have a quicker teacher, a shorter queue and a higher rate than
-    the paper. `AdaContrast(model, **AdaContrast.PAPER)` has the paper's.
+    So that a few hundred steps will do, the defaults have a higher rate and a shorter queue than the paper.
+    `AdaContrast(model, **AdaContrast.PAPER)` has the paper's.
 
     Args:
         model: The source model.
@@ -30,7 +30,7 @@ class AdaContrast(Method):
         teacher_momentum: The share of itself that the teacher keeps at each step.
         decay_power: See `ClassifierModule`. None is a cosine.
         train_head: See `Method`.
-        options: See `Method`. Under "sgd", a `weight_decay` of None is 0.0001.
+        options: See `Method`. Under "sgd", an `lr` of None is 0.03 and a `weight_decay` of None is 0.0001.
     """
 
     PAPER: ClassVar[dict[str, Any]] = {"lr": 2e-3, "queue_size": 16_384, "teacher_momentum": 0.999}
@@ -43,7 +43,7 @@ class AdaContrast(Method):
         neighbours: int = 10,
         temperature: float = 0.07,
         queue_size: int = 512,
-        teacher_momentum: float = 0.9,
+        teacher_momentum: float = 0.999,
         decay_power: float | None = None,
         train_head: bool = True,
         **options: Any,
@@ -55,7 +55,7 @@ class AdaContrast(Method):
         self.bank, self.queue = VotingBank(), Queue("strong2", queue_size)
 
     def defaults(self) -> dict[str, Any]:
-        return super().defaults() | ({"weight_decay": 1e-4} if self.optimizer == "sgd" else {})
+        return super().defaults() | ({"lr": 0.03, "weight_decay": 1e-4} if self.optimizer == "sgd" else {})
 
     def loss(self, step: Step) -> dict[str, Tensor]:
         strong, queued = step.student["strong"], self.queue.outputs
@@ -75,11 +75,12 @@ class AdaContrast(Method):
         return self.bank.labels[indices].where(self.census.known[indices], -1 - indices)
 
     def gathered(self, model: Classifier, views: dict[str, Tensor], indices: Tensor) -> dict[str, Outputs]:
-        if model is not self.model or "weak" not in views:
-            return super().gathered(model, views, indices)
-        trained = super().gathered(model, {name: view for name, view in views.items() if name != "weak"}, indices)
-        with torch.no_grad():  # the student's weak view only picks the labels, so it is spared a backward pass
-            return trained | super().gathered(model, {"weak": views["weak"]}, indices)
+        """Each view is a batch of its own, so that the weak ones are normalised alike and need no backward pass."""
+        outputs: dict[str, Outputs] = {}
+        for name, view in views.items():
+            with torch.set_grad_enabled(torch.is_grad_enabled() and name != "weak"):
+                outputs |= super().gathered(model, {name: view}, indices)
+        return outputs
 
     def lr_factor(self) -> float:
         return (1 + math.cos(math.pi * self.progress)) / 2 if self.decay_power is None else super().lr_factor()
