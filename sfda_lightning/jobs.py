@@ -71,11 +71,14 @@ class Job:
             raise ValueError("The Trainer did not predict every image. Check trainer_options and their callbacks.")
         return outputs
 
-    def write_predictions(self, file: Path, outputs: Outputs, before: Outputs | None = None) -> None:
-        paths, module = self.data.paths, self.module
-        order = sorted(range(len(paths)), key=paths.__getitem__)
+    def write_predictions(self, file: Path, outputs: Outputs, before: Outputs | None = None, **options: Any) -> None:
+        paths, classes, open_set = self.data.paths, self.module.model.classes, self.module.open_set
+        # A Dataset's rows stay in its own order: its paths are numbers, and users zip the two.
+        order = sorted(range(len(paths)), key=paths.__getitem__ if self.data.files else int)
         earlier = None if before is None else before.logits[order]
-        write_predictions(file, sorted(paths), outputs.logits[order], module.model.classes, module.open_set, earlier)
+        write_predictions(
+            file, [paths[at] for at in order], outputs.logits[order], classes, open_set, earlier, **options
+        )
 
 
 def _run_apart(job: Job, file: Path) -> None:
@@ -131,11 +134,12 @@ class AdaptJob(Job):
 
     def _deliver(self) -> tuple[list[str], Verdict]:
         model, labels = self.module.model.eval(), getattr(self.module.states.get("given"), "found", {})
+        taught = {path: label.name for path, label in labels.items() if label.use == "teach"}
         spare_labels(self.workshop.out, labels, reader(self.data, model.classes, bool(self.module.open_set)))
         self.workshop.deliver(
             {
                 MODEL: model.save,
-                PREDICTIONS: lambda file: self.write_predictions(file, self.after, self.before),
+                PREDICTIONS: lambda file: self.write_predictions(file, self.after, self.before, taught=taught),
                 **({LABELS_USED: lambda file: write_labels(file, rows_of(labels))} if labels else {}),
                 TO_LABEL: lambda file: write_labels(
                     file, [(it.exact_path, "", it.use) for it in self._report.questions]

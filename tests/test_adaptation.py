@@ -16,12 +16,13 @@ from lightning.pytorch.callbacks import GradientAccumulationScheduler, LambdaCal
 from lightning.pytorch.plugins import AsyncCheckpointIO, Precision
 from PIL import Image
 from safetensors.torch import save_file
+from torch.utils.data import TensorDataset
 
 from sfda_lightning import EBPR, SHOT, AaD, Classifier, Consensus, CRCo, adapt, predict
 from sfda_lightning.callbacks import CollapseGuard, Guide
 from sfda_lightning.data import ImageFolderDataModule, UnreadableImageError
 from sfda_lightning.reporting import read_predictions
-from sfda_lightning.testing.toys import CLASSES, AfterStep, FixedViews, differing, toy_model
+from sfda_lightning.testing.toys import CLASSES, AfterStep, FixedViews, differing, toy_images, toy_model
 from tests.toy_guide import MeanColour, toy_guide
 from tests.wandb_files import OfflineRun, offline_logger
 
@@ -55,6 +56,12 @@ def test_it_writes_a_model_that_gives_its_predictions(photos, out, method):
     assert read_predictions(out / "again.csv") == read_predictions(out / "predictions.csv")
     assert differing(source, toy_model().state_dict()) == [] == result.notes
     assert differing(source, result.model.state_dict())
+
+
+def test_a_dataset_s_predictions_are_in_its_own_order(out):
+    images, labels = toy_images(12, noise=0.1)
+    predict(toy_model(), TensorDataset(images), out / "rows.csv")
+    assert [row.name for row in read_predictions(out / "rows.csv")] == [CLASSES[label] for label in labels]
 
 
 def test_a_wrapped_network_comes_back_in_its_own_class(photos, out, no_report):

@@ -42,8 +42,10 @@ def fill(file, answer, uses=("teach", "check")):
     return {row["path"] for row in filled if row["class"]}
 
 
-def share(out, answer, paths=None):
-    found = [row for row in read_predictions(out / "predictions.csv") if paths is None or row.path in paths]
+def share(out, answer):
+    """Among the images that got no label, since the file repeats those."""
+    labelled = {row["path"] for file in out.glob("labels_used.csv") for row in rows(file)}
+    found = [row for row in read_predictions(out / "predictions.csv") if row.path not in labelled]
     return sum(row.name == answer(row.path) for row in found) / len(found)
 
 
@@ -80,6 +82,15 @@ def test_labels_teach_every_method_without_a_guide(photos, tmp_path, method):
     options = {"method": method, "backbone_factor": 1, "decay_power": 0} if method else {}
     result = run(photos, tmp_path / "out", labels=labels, guide=None, epochs=8, batch_size=16, **options)
     assert share(tmp_path / "out", swapped) > 0.7 and not result.notes
+
+
+def test_a_label_that_the_model_has_not_learnt_still_wins_in_the_predictions(photos, tmp_path):
+    labels = {"000.png": "blue", "001.png": Label("red", "check")}
+    result = run(photos, out := tmp_path / "out", labels=labels, lr=1e-9)
+    first, second, *_ = read_predictions(out / "predictions.csv")
+    assert result.after.predictions[:2].tolist() == [0, 1] and "still contradicts 1" in str(result.verdict)
+    assert (first.name, second.name) == ("blue", "green")
+    assert first.confidence == pytest.approx(float(result.after.probabilities[0, 2]), abs=1e-6)
 
 
 def test_only_labels_that_teach_change_the_model(photos, tmp_path, write_photos):

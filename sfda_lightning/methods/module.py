@@ -86,7 +86,7 @@ class ClassifierModule(internals.HookedModule):
         self.states: dict[str, State] = {}
         self._resolved: dict[str, Any] = {}  # the default that each setting took, or None where it was given
         self._identity = object()
-        self._fitted_images: str | None = None
+        self.fitted_images: str | None = None
 
     @property
     def open_set(self) -> OpenSet:
@@ -163,9 +163,9 @@ class ClassifierModule(internals.HookedModule):
             trainers.freeze_unused(self.model)
         self.train()
         images = self.data.fingerprint
-        if self.global_step and images != self._fitted_images:
+        if self.global_step and images != self.fitted_images:
             internals.start_over(self.trainer)
-        self._fitted_images = images
+        self.fitted_images = images
         if self.global_step == 0:
             self._reset_states()
 
@@ -262,7 +262,7 @@ class ClassifierModule(internals.HookedModule):
             "method": type(self).__name__,
             "classifier": self.model.describe(),
             "arguments": self._arguments,
-            "images": self._fitted_images,
+            "images": self.fitted_images,
             "roles": sorted(it.role for it in vars(self).values() if isinstance(it, State) and not it.optional),
             "seed": self.seed,
         }
@@ -278,7 +278,7 @@ class ClassifierModule(internals.HookedModule):
                 saved = checkpoints.as_format_2(checkpoint, self.model.absent, self.data)
             checkpoints.refuse_other_run(saved, self._run_description())
             self._reset_states()  # this Trainer may hold what a later step left, and the callbacks are restored next
-        self.seed, self._fitted_images = saved["seed"], saved["images"]
+        self.seed, self.fitted_images = saved["seed"], saved["images"]
 
     @classmethod
     def load_from_checkpoint(  # type: ignore[override]

@@ -2,7 +2,7 @@
 
 import csv
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -28,10 +28,12 @@ def write_predictions(
     classes: Sequence[str],
     open_set: OpenSet = False,
     before: Tensor | None = None,
+    taught: Mapping[str, str] | None = None,
 ) -> None:
     """Write `path,class,confidence` for every image, atomically. The confidence is the highest class probability.
 
-    With `before`, the source model's logits, a fourth column has its class.
+    With `before`, the source model's logits, a fourth column has its class. An image in `taught` gets the class that
+    it has there, and where the model says otherwise, the model's probability of that class.
     A name that a spreadsheet would run gets a leading apostrophe, and a byte that is not UTF-8 is written as `\\udcXX`.
     """
     if logits.shape != (len(paths), len(classes)):
@@ -44,10 +46,14 @@ def write_predictions(
         raise ValueError(
             f"The logits of {len(broken)} image(s), such as {paths[broken[0]]!r}, are not finite. Check the weights."
         )
-    names = [*classes, UNKNOWN]
+    names, decided = [*classes, UNKNOWN], decide(logits, open_set)
+    for row, name in enumerate(map(taught.get, map(os.fspath, paths)) if taught else ()):
+        if name is not None:
+            decided[row] = at = names.index(name)
+            confidences[row] = logits[row].softmax(0)[at] if at < len(classes) else confidences[row]
     columns: dict[str, Iterable[str]] = {
         "path": (os.fspath(it) for it in paths),
-        "class": (names[at] for at in decide(logits, open_set).tolist()),
+        "class": (names[at] for at in decided.tolist()),
         "confidence": (f"{confidence:.6f}" for confidence in confidences.tolist()),
     }
     if before is not None:

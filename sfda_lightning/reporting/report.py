@@ -63,7 +63,7 @@ class Report:
             notes.append(note)
         self.guide = guide and readable(str(guide.arguments.get("name", type(guide.model).__name__)))
         # No step may have run, or the fit may have been on other images.
-        guide = guide if hasattr(guide, "doubt") and method._fitted_images == data.fingerprint else None
+        guide = guide if hasattr(guide, "doubt") and method.fitted_images == data.fingerprint else None
         self.questions = questions(both, data.training_images, guide, given)
         checking = {question.exact_path for question in self.questions if question.use == "check"}
         both.shown = torch.tensor([path not in checking for path in paths])
