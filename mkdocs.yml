@@ -49,6 +49,10 @@ nav:
       - methods/aad.md
       - methods/crco.md
       - methods/ebpr.md
+      - methods/adabn.md
+      - methods/tent.md
+      - methods/nrc.md
+      - methods/adacontrast.md
       - guide.md
       - uneven-classes.md
       - methods/settings.md

@@ -80,6 +80,13 @@ def test_the_small_protocol():
         assert cells == [figure(SMALL, label, seeds=seeds) for label in header[1:]], seed
 
 
+def test_more_baselines():
+    [(header, *lines)] = tables("docs/results.md", "More baselines")
+    assert header[1:] == [*TWO, "Mean"]
+    for label, *cells in lines:
+        assert cells == by_task(SMALL, label, TWO), label
+
+
 def test_other_settings():
     [(header, *lines)] = tables("docs/results.md", "Partial, open and multi-source sets, and a ViT")
     recipe = None
