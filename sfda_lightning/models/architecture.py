@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 
 from sfda_lightning.models import adapters, headless, heads, layers, libraries
-from sfda_lightning.models.endings import ENDINGS
+from sfda_lightning.models.endings import ENDINGS, Key
 
 CUSTOM = "custom"
 MERGED = "merged_adapters"  # a custom network's only option
@@ -28,6 +28,7 @@ class Architecture:
     scales: list[float] | None = None  # their factors in the logits, or None if the logits are no such sum
     grey: bool = False  # whether the network takes one channel
     outputs: int | None = None  # those of the last layers, if they are not one for each class
+    output_key: Key = None
     kept: heads.Groups | None = None
     batch_norm: bool = True  # in our bottleneck
     weight_norm: bool = True  # in our head
@@ -85,7 +86,7 @@ class Architecture:
     def split(self, network: nn.Module) -> tuple[headless.Headless, Any]:
         """The encoder and the head. `network` is used up."""
         last = [headless.last_layer(network, name) for name in self.last_layers]
-        encoder = headless.Headless(network, self.last_layers, self.ending, self.is_linear, self.grey)
+        encoder = headless.Headless(network, self.last_layers, self.ending, self.is_linear, self.grey, self.output_key)
         if not self.is_linear:
             return encoder, heads.PassedOn(last)
         head = last[0] if self.scales is None else heads.Joined(last, self.scales)

@@ -7,6 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+Key = int | str | None  # the logits' place in a tuple or a dict; None is the first, or "logits"
+_USUAL = "Return the logits alone, first in a tuple, or under the key 'logits'."
+
 
 class Ending(NamedTuple):
     apply: Callable[[Tensor], Tensor]
@@ -31,23 +34,37 @@ def ending_of(outputs: Tensor) -> str:
     return "logits"
 
 
-def main_output(output: Any) -> Tensor:
+def key_of(output: Any, images: int, classes: int) -> Key:
+    """Where the logits are, if they are not in the usual place: the one part with a number for each class."""
+    if not isinstance(output, Mapping | tuple | list):
+        return None
+    parts = dict(output) if isinstance(output, Mapping) else dict(enumerate(output))
+    sizes = (images * classes, images) if classes == 2 else (images * classes,)  # one logit may serve two classes
+    tensors = {key: it for key, it in parts.items() if isinstance(it, Tensor) and it.is_floating_point()}
+    fitting = [key for key, it in tensors.items() if it.shape[:1] == (images,) and it.numel() in sizes]
+    if "logits" in parts or (0 in fitting and not isinstance(output, Mapping)) or not fitting:
+        return None
+    if len(fitting) > 1:
+        raise TypeError(f"Any of the module's outputs {fitting} could be the logits of {classes} classes. {_USUAL}")
+    return fitting[0]
+
+
+def main_output(output: Any, key: Key = None) -> Tensor:
     """The logits, or the probabilities, among what a classifier returns."""
     if isinstance(output, Mapping):
-        output = output.get("logits")
+        output = output.get("logits" if key is None else key)
     elif isinstance(output, (tuple, list)):  # torch 2.6 cannot compile a union
-        output = output[0]
+        output = output[int(key or 0)]
     if not isinstance(output, Tensor):
-        raise TypeError("The module must return logits: alone, first in a tuple, or under the key 'logits'.")
+        raise TypeError(f"The module must return logits, with a number for each name in classes=. {_USUAL}")
     return output
 
 
-def with_main_output(output: Any, main: Tensor) -> Any:
+def with_main_output(output: Any, main: Tensor, key: Key) -> Any:
     if isinstance(output, Tensor):
         return main
-    if hasattr(output, "_fields"):
-        return type(output)(main, *output[1:])
     if isinstance(output, tuple | list):
-        return type(output)([main, *output[1:]])
-    output["logits"] = main
+        parts = [main if at == (key or 0) else part for at, part in enumerate(output)]
+        return type(output)(*parts) if hasattr(output, "_fields") else type(output)(parts)
+    output["logits" if key is None else key] = main
     return output

@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torchvision.models import GoogLeNet, Inception3
 
 from sfda_lightning.internals import compiled_inside, tree_leaves
-from sfda_lightning.models.endings import ENDINGS, main_output
+from sfda_lightning.models.endings import ENDINGS, Key, main_output
 from sfda_lightning.models.heads import widths
 from sfda_lightning.models.layers import WeightNormLinear
 from sfda_lightning.models.tracing import can_be_last
@@ -47,13 +47,14 @@ class Headless(nn.Module):
         ending: None if the network returns the output of one linear layer, which then gives way to an identity.
         linear: Whether the logits follow from the features. If not, they are appended to them.
         grey: Whether the network takes one channel.
+        key: Where its logits are, among what it returns.
     """
 
     def __init__(
-        self, network: nn.Module, last_layers: Sequence[str], ending: str | None, linear: bool, grey: bool
+        self, network: nn.Module, last_layers: Sequence[str], ending: str | None, linear: bool, grey: bool, key: Key
     ) -> None:
         super().__init__()
-        self.network = network
+        self.network, self.key = network, key
         self.last_layers, self.ending, self.linear, self.grey = list(last_layers), ending, linear, grey
         for name in last_layers:
             stand_in = nn.Identity() if ending is None else Tap(name, network.get_submodule(name), runs=not linear)
@@ -69,7 +70,7 @@ class Headless(nn.Module):
         count = images.shape[0]
         output = self.network(grey(images) if self.grey else images)
         if self.ending is None:
-            return main_output(output).reshape(count, -1)
+            return main_output(output, self.key).reshape(count, -1)
         parts = []
         for name in self.last_layers:
             if (features := getattr(_tapped, name, None)) is None:
@@ -77,7 +78,7 @@ class Headless(nn.Module):
             setattr(_tapped, name, None)
             parts.append(features.reshape(count, -1, features.shape[-1]).mean(1))
         if not self.linear:
-            parts.append(ENDINGS[self.ending].undo(main_output(output).reshape(count, -1).float()))
+            parts.append(ENDINGS[self.ending].undo(main_output(output, self.key).reshape(count, -1).float()))
         return torch.cat(parts, 1)
 
     def joined(self, layers: Sequence[nn.Module]) -> nn.Module:

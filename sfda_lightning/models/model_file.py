@@ -18,7 +18,8 @@ from sfda_lightning.models.preprocessing import Preprocessing
 
 FORMAT_VERSION = 2
 METADATA_KEY = "sfda_lightning"
-SINCE_VERSION_2 = {"ending", "scales", "grey", "outputs", "kept", "batch_norm", "weight_norm"}  # of an architecture
+# Of an architecture's fields.
+SINCE_VERSION_2 = {"ending", "scales", "grey", "outputs", "output_key", "kept", "batch_norm", "weight_norm"}
 
 
 @dataclass(frozen=True)

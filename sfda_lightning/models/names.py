@@ -44,7 +44,7 @@ def classes_of(network: nn.Module, weights: Any, given: Sequence[str] | None, ou
     if outputs > 1 and len(given) != outputs:
         raise ValueError(
             f"The model gives {outputs} logits, but classes has {len(given)} names. Give one for each, and then use "
-            "Classifier.keep if you want only some. If the model returns a tuple, its logits must come first."
+            "Classifier.keep if you want only some."
         )
     return class_names(numbered(given))
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from sfda_lightning.models.endings import ENDINGS, ending_of, main_output
+from sfda_lightning.models.endings import ENDINGS, Key, ending_of, key_of, main_output
 from sfda_lightning.models.heads import widths
 from sfda_lightning.models.layers import WeightNormLinear
 
@@ -23,6 +23,7 @@ class Trace(NamedTuple):
     outputs: Tensor  # a row for each image
     layers: list[str]  # those that have an output for each class, and that no other such layer follows
     normalised: bool  # whether BatchNorm follows them
+    key: Key
 
 
 def can_be_last(layer: nn.Module | None) -> bool:
@@ -32,7 +33,7 @@ def can_be_last(layer: nn.Module | None) -> bool:
     return is_own_kind or isinstance(layer, nn.Linear | WeightNormLinear | nn.Conv2d)
 
 
-def trace(network: nn.Module, probe: Tensor) -> Trace:
+def trace(network: nn.Module, probe: Tensor, classes: int) -> Trace:
     """Walk the autograd graph back from the output. A backward pass would start CUDA, and so break forked DDP."""
     kind, makers = type(network).__name__, {}
 
@@ -44,7 +45,8 @@ def trace(network: nn.Module, probe: Tensor) -> Trace:
 
     names = [name for name, layer in network.named_modules() if name and can_be_last(layer)]
     with torch.enable_grad():
-        outputs = _run(network, probe, names, note)
+        output = _run(network, probe, names, note)
+        outputs = _rows(output, key := key_of(output, len(probe), classes), len(probe))
     if not outputs.isfinite().all():
         raise ValueError(f"{kind} gives logits that are not finite. Check its weights, mean and std.")
     if outputs.grad_fn is None:
@@ -61,7 +63,7 @@ def trace(network: nn.Module, probe: Tensor) -> Trace:
             f"{kind} gives {outputs.shape[1]} numbers for an image, and they come from no nn.Linear or nn.Conv2d with "
             "as many outputs. Make its head one of those, or a module whose `weight` has a row for each class."
         )
-    return Trace(outputs.detach(), layers, any("BatchNorm" in node.name() for node in reached))
+    return Trace(outputs.detach(), layers, any("BatchNorm" in node.name() for node in reached), key)
 
 
 @torch.no_grad()
@@ -84,7 +86,7 @@ def ending_and_scales(network: nn.Module, probe: Tensor, found: Trace) -> tuple[
         means[name] = known.mean(1)
         return known.view(shape).movedim(-1, axis).contiguous()
 
-    outputs = _run(network, probe[:1].repeat(count + 2, 1, 1, 1), found.layers, replace)
+    outputs = _rows(_run(network, probe[:1].repeat(count + 2, 1, 1, 1), found.layers, replace), found.key, count + 2)
     ending = ending_of(outputs)
     logits = ENDINGS[ending].undo(outputs[:count])
     factors = logits[:, 0] - (logits[:, 1] if width > 1 else 0)
@@ -94,21 +96,24 @@ def ending_and_scales(network: nn.Module, probe: Tensor, found: Trace) -> tuple[
     return ending, scales if close(ENDINGS[ending].apply(summed), outputs) and not found.normalised else None
 
 
-def _run(network: nn.Module, probe: Tensor, names: list[str], hook: Callable[..., Tensor]) -> Tensor:
+def _run(network: nn.Module, probe: Tensor, names: list[str], hook: Callable[..., Tensor]) -> Any:
     with ExitStack() as hooks:
         for name in names:
             hooks.enter_context(network.get_submodule(name).register_forward_hook(partial(hook, name)))
         try:
-            output = network(probe.clone())
+            return network(probe.clone())
         except Exception as error:
             raise ValueError(
                 f"{type(network).__name__} failed on a batch of images of shape {tuple(probe.shape)}: {error} "
                 "If it takes another size, pass image_size=."
             ) from error
-    outputs = main_output(output)
-    if outputs.shape[:1] != probe.shape[:1] or sum(side > 1 for side in outputs.shape[1:]) > 1:
-        raise ValueError(f"Expected one row of logits for each of {len(probe)} images, but got {tuple(outputs.shape)}.")
-    return outputs.reshape(len(probe), -1)
+
+
+def _rows(output: Any, key: Key, images: int) -> Tensor:
+    outputs = main_output(output, key)
+    if outputs.shape[:1] != (images,) or sum(side > 1 for side in outputs.shape[1:]) > 1:
+        raise ValueError(f"Expected one row of logits for each of {images} images, but got {tuple(outputs.shape)}.")
+    return outputs.reshape(images, -1)
 
 
 def close(ours: Tensor, outputs: Tensor) -> bool:

@@ -10,22 +10,22 @@ from torch import Tensor, nn
 
 from sfda_lightning.models import adapters, heads
 from sfda_lightning.models.architecture import Architecture
-from sfda_lightning.models.endings import ENDINGS, main_output, with_main_output
+from sfda_lightning.models.endings import ENDINGS, Key, main_output, with_main_output
 from sfda_lightning.models.headless import Headless, computed_tensors, private_copy
 
 
 class Regroup:
     """A forward hook that does to a network's output what its last layers cannot: merging classes, above all."""
 
-    def __init__(self, ending: str, groups: heads.Groups, offsets: Tensor) -> None:
-        self.ending, self.merge, self.offsets = ending, heads.Merge(groups), offsets
+    def __init__(self, ending: str, groups: heads.Groups, offsets: Tensor, key: Key) -> None:
+        self.ending, self.merge, self.offsets, self.key = ending, heads.Merge(groups), offsets, key
 
     def __call__(self, _network: nn.Module, inputs: Any, output: Any) -> Any:
-        old, ending = main_output(output), ENDINGS[self.ending]
+        old, ending = main_output(output, self.key), ENDINGS[self.ending]
         logits = ending.undo(old.reshape(len(inputs[0]) if inputs else len(old), -1).float())
         new = self.merge.to(logits.device)(heads.two_sided(logits.T).T) + self.offsets.to(logits.device)
         new = ending.apply(new.diff()).view_as(old) if logits.shape[1] == 1 else ending.apply(new)
-        return with_main_output(output, new.to(old.dtype))
+        return with_main_output(output, new.to(old.dtype), self.key)
 
 
 def last_layers(head: nn.Module) -> list[Any]:
@@ -43,7 +43,7 @@ def unwrap(encoder: Headless, head: nn.Module, layout: Architecture, classes: li
     rows, owners, shifts = rows_of(head, groups, offsets)
     if not layout.is_linear or outputs == 1 or not (layout.ending or _survives_cut(layers[0], rows, shifts)):
         network = adapters.merged(encoder.joined(layers))
-        network.register_forward_hook(Regroup(ending, groups, offsets))
+        network.register_forward_hook(Regroup(ending, groups, offsets, layout.output_key))
         return network
     layers = [cut(layer, rows, factor * shifts) for layer, factor in zip(layers, layout.bias_factors, strict=True)]
     network = adapters.merged(encoder.joined(layers))
@@ -51,7 +51,7 @@ def unwrap(encoder: Headless, head: nn.Module, layout: Architecture, classes: li
         relabel(network, outputs, [classes[owner] for owner in owners])
     if len(owners) > len(classes):
         regrouped = [[row for row, its in enumerate(owners) if its == owner] for owner in range(len(classes))]
-        network.register_forward_hook(Regroup(ending, regrouped, torch.zeros(len(classes))))
+        network.register_forward_hook(Regroup(ending, regrouped, torch.zeros(len(classes)), layout.output_key))
     return network
 
 

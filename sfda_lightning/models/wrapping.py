@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from sfda_lightning.models import adapters, configs, headless, layers, layouts, libraries, names, tracing
 from sfda_lightning.models.architecture import CUSTOM, MERGED, Architecture
 from sfda_lightning.models.endings import ENDINGS, main_output
-from sfda_lightning.models.model_file import Description
+from sfda_lightning.models.model_file import Description, listed_names
 from sfda_lightning.models.preprocessing import Preprocessing
 
 
@@ -22,17 +22,18 @@ def take_apart(
     with torch.random.fork_rng(devices=[]), torch.inference_mode(False), torch.autocast("cpu", enabled=False):
         network = adapters.merged(headless.private_copy(module))
         preprocessing = configs.preprocessing_of(network, processor, weights, settings)
-        preprocessing, inputs, found = _trace(network, preprocessing)
+        classes = None if classes is None else listed_names(classes)
+        preprocessing, inputs, found = _trace(network, preprocessing, len(classes or ()))
         outputs, grey = found.outputs.shape[1], inputs.shape[1] == 1
         classes = names.classes_of(network, weights, classes, outputs)
         size_is_from_config = processor is None and weights is None and settings["image_size"] is None
         if size_is_from_config and configs.size_is_inherited(network, outputs, preprocessing.crop_shape):
             _refuse_guessed_size(network, inputs, preprocessing)
         if had_adapters := adapters.has_adapters(module):
-            _refuse_changed_by_merging(module, inputs, found.outputs)
+            _refuse_changed_by_merging(module, inputs, found)
         options = {MERGED: True} if had_adapters else {}
         plain = Architecture(CUSTOM, type(network).__name__, options, grey=grey, outputs=1 if outputs == 1 else None)
-        probe = _probe(preprocessing)
+        plain, probe = replace(plain, output_key=found.key), _probe(preprocessing)
         custom, encoder, head = _verified(_readings(plain, network, inputs, found), network, probe, found.outputs)
         candidates = libraries.candidates(network, found.layers[-1], preprocessing.image_size, grey)
         named = (replace(custom, library=library, name=name, options=options) for library, name, options in candidates)
@@ -46,16 +47,18 @@ def _probe(preprocessing: Preprocessing) -> Tensor:
     return (images - torch.tensor(preprocessing.mean).view(3, 1, 1)) / torch.tensor(preprocessing.std).view(3, 1, 1)
 
 
-def _trace(network: nn.Module, preprocessing: Preprocessing) -> tuple[Preprocessing, Tensor, tracing.Trace]:
+def _trace(
+    network: nn.Module, preprocessing: Preprocessing, classes: int
+) -> tuple[Preprocessing, Tensor, tracing.Trace]:
     """A trace in RGB or else in grey, with the preprocessing and the input that it took."""
     try:
-        return preprocessing, _probe(preprocessing), tracing.trace(network, _probe(preprocessing))
+        return preprocessing, _probe(preprocessing), tracing.trace(network, _probe(preprocessing), classes)
     except ValueError:
         # Three means for one channel are averaged, as timm's loader does.
         grey = replace(preprocessing, mean=_averaged(preprocessing.mean), std=_averaged(preprocessing.std))
         inputs = headless.grey(_probe(grey))
         try:
-            return grey, inputs, tracing.trace(network, inputs)
+            return grey, inputs, tracing.trace(network, inputs, classes)
         except ValueError:
             if [first.in_channels for first in layers.convolutions(network)[:1]] == [1]:
                 raise  # the failure in grey is the one that matters
@@ -125,8 +128,9 @@ def _refuse_guessed_size(network: nn.Module, inputs: Tensor, preprocessing: Prep
 
 
 @torch.no_grad()
-def _refuse_changed_by_merging(module: nn.Module, inputs: Tensor, outputs: Tensor) -> None:
-    if not tracing.close(outputs, main_output(headless.private_copy(module)(inputs.clone())).reshape(len(inputs), -1)):
+def _refuse_changed_by_merging(module: nn.Module, inputs: Tensor, found: tracing.Trace) -> None:
+    unmerged = main_output(headless.private_copy(module)(inputs.clone()), found.key)
+    if not tracing.close(found.outputs, unmerged.reshape(len(inputs), -1)):
         raise ValueError(
             f"Merging this network's peft adapters changes its logits, as when one is off. {adapters.ADVICE}"
         )

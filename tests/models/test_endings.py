@@ -147,3 +147,44 @@ def test_the_size_is_a_height_and_then_a_width():
     with pytest.raises(ValueError, match=r"\(B, 3, 14, 7\)"):
         model(torch.rand(1, 3, 7, 14))
     assert Classifier.wrap(Net("linear"), names(4), **PIXELS | {"image_size": (8, 8)}).preprocessing.image_size == 8
+
+
+class Packed(nn.Module):
+    """Returns `pack(features, result)`."""
+
+    def __init__(self, network, pack):
+        super().__init__()
+        self.network, self.pack = network, pack
+
+    def forward(self, images):
+        return self.pack(images.mean((2, 3)), self.network(images))
+
+
+@pytest.mark.parametrize("kind", [("linear",), ("convolution, max", "softmax"), ("linear", "flat", 1)])
+@pytest.mark.parametrize(
+    ("pack", "key"),
+    [
+        (lambda features, result: (features, result), 1),
+        (lambda features, result: [[features], None, result], 2),
+        (lambda features, result: {"features": features, "out": result, "best": features.argmax(1)}, "out"),
+    ],
+)
+def test_the_number_of_classes_shows_which_output_is_the_logits(kind, pack, key, tmp_path):
+    inner, classes = Net(*kind), names(2 if 1 in kind else 4)
+    plain, network = Classifier.wrap(inner, classes, **PIXELS), Packed(inner, pack)
+    Classifier.wrap(network, classes, **PIXELS).save(tmp_path / "model")
+    model = Classifier.load(tmp_path / "model", module=network)
+    torch.testing.assert_close(model(IMAGES), plain(IMAGES))
+    torch.testing.assert_close(model.unwrap()(NORMALISED), network(NORMALISED))
+    wanted = {"x": classes[1:], "y": "a"}
+    expected = pack(NORMALISED.mean((2, 3)), plain.keep(wanted).unwrap()(NORMALISED))
+    torch.testing.assert_close(model.keep(wanted).unwrap()(NORMALISED), expected)
+    assert model.architecture.output_key == key
+
+
+def test_of_two_outputs_that_fit_only_the_usual_one_is_taken():
+    network = Packed(Net("linear"), lambda _, logits: (logits, logits / 2))
+    torch.testing.assert_close(Classifier.wrap(network, names(4), **PIXELS)(IMAGES), network(NORMALISED)[0])
+    network.pack = lambda _, logits: {"out": logits, "aux": logits / 2}
+    with pytest.raises(TypeError, match=r"\['out', 'aux'\] could be the logits"):
+        Classifier.wrap(network, names(4), **PIXELS)
