@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 import reprlib
 from itertools import islice
 from pathlib import Path
@@ -18,7 +19,7 @@ def read_text(file: Path) -> str:
     from ftfy import guess_bytes
 
     text = guess_bytes(file.read_bytes())[0].removeprefix("\ufeff")
-    if "\0" in text:
+    if re.search(r"[\x00-\x08]", text):
         raise ValueError(f"{file} is not text. Unpack it, or save it as CSV in UTF-8.")
     return text
 

@@ -8,7 +8,7 @@ from sfda_lightning.data.files import file_entries
 from sfda_lightning.data.list_file import Listed, one_to_one, read_list
 from sfda_lightning.data.names import examples, match_names
 from sfda_lightning.data.splits import split_named
-from sfda_lightning.data.table import NUMBER, Columns
+from sfda_lightning.data.table import NUMBER, ColumnError, Columns
 from sfda_lightning.options import check_choice
 
 
@@ -52,9 +52,11 @@ class ImageListDataModule(DomainDataModule):
         list_file = self.list_file if self.list_file.exists() else self.root / self.list_file
         if not list_file.is_file():
             raise FileNotFoundError(f"There is no list file {self.list_file}. Pass its path, or its name in the root.")
-        lines = read_list(
-            list_file, self.root, Columns(self.path_column, self.label_column, self.labels_from != "folders")
-        )
+        columns = Columns(self.path_column, self.label_column, self.labels_from != "folders")
+        try:
+            lines = read_list(list_file, self.root, columns)
+        except ColumnError as error:
+            raise ValueError(f"{error} Or give ImageListDataModule path_column= and label_column=.") from None
         return file_entries(self.root, zip((line.path for line in lines), self._read_labels(lines), strict=True))
 
     def _of_chosen_classes(self, entries: list[Entry]) -> list[Entry]:

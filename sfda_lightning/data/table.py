@@ -33,7 +33,14 @@ _NUMBERS = re.compile(r"[-+.\d]+(\s+[-+.\d]+)+")
 _ONE_HOT = {"": False, "0": False, "0.0": False, "false": False, "1": True, "1.0": True, "true": True}
 _TOP = 20  # rows in which the header is looked for, since a title may stand above it
 _OURS = ("path", "class", "use")  # the columns of to_label.csv
-_ADVICE = "Name just one of them 'path' and one 'label', or give ImageListDataModule path_column= and label_column=."
+
+
+class ColumnError(ValueError):
+    """It is not clear which columns hold the paths and the labels."""
+
+    @classmethod
+    def advising(cls, problem: str) -> "ColumnError":
+        return cls(f"{problem} Name just one column 'path' and one 'label'.")
 
 
 class Row(NamedTuple):
@@ -96,9 +103,7 @@ def _list_rows(file: Path, lines: list[tuple[int, str]], columns: Columns) -> li
     if lines and (columns.path or columns.label or not any(it in lines[0][1].lower() for it in IMAGE_SUFFIXES)):
         found = [name.strip() for name in re.split("[\t,;|]", lines[0][1][:2000])]
         wanted = repr(columns.path) if columns.path else "known to hold the images' paths"
-        raise ValueError(
-            f"{file} has the columns {examples(found, 20)} in line {lines[0][0]}, and none is {wanted}. {_ADVICE}"
-        )
+        raise ColumnError.advising(f"{_columns_in(file, found)} in line {lines[0][0]}, and none is {wanted}.")
     rows = []
     for number, line in lines:
         path, label = _split(line)
@@ -146,7 +151,7 @@ def _choose(file: Path, names: list[str], columns: Columns) -> tuple[int, int | 
     paths = _path_columns(names, columns)[: 1 if roboflow else None]
     labels = _named(names, columns.label) if columns.label else [] if roboflow else _matching(names, _LABEL_COLUMN)
     if columns.labelled and columns.label and not labels:
-        raise ValueError(f"{file} has the columns {examples(names, 20)}, and none is {columns.label!r}.")
+        raise ValueError(f"{_columns_in(file, names)}, and none is {columns.label!r}.")
     if len(paths) > 1 or (columns.labelled and len(labels) > 1):
         raise _ambiguous(file, names)
     if not columns.labelled:
@@ -165,12 +170,16 @@ def _hot(file: Path, number: int, names: list[str], cells: dict[str, str]) -> st
         raise _ambiguous(file, names)
     hot = [name for name, cell in cells.items() if _ONE_HOT[cell.lower()] and name != "Unlabeled"]  # Roboflow's word
     if len(hot) > 1:
-        raise ValueError(f"{file}, row {number}: marks {examples(hot)}, but an image has one class. {_ADVICE}")
+        raise ColumnError.advising(f"{file}, row {number}: marks {examples(hot)}, but an image has one class.")
     return hot[0] if hot else ""
 
 
 def _ambiguous(file: Path, names: list[str]) -> ValueError:
-    return ValueError(f"{file} has the columns {examples(names, 20)}. {_ADVICE} Without labels, keep the paths alone.")
+    return ColumnError.advising(f"{_columns_in(file, names)}. If none holds labels, keep the paths alone.")
+
+
+def _columns_in(file: Path, names: list[str]) -> str:
+    return f"{file} has the columns {examples([name[:40] + '...' * (len(name) > 40) for name in names], 20)}"
 
 
 def _is_header(cells: Sequence[str], columns: Columns) -> bool:

@@ -153,3 +153,20 @@ def test_paths_alone_do_for_a_datamodule(tmp_path):
         "check",
         "teach",
     ]
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("shot,kind\ncat/1.jpg,cat", "'shot', 'kind'.*Name just one"),
+        ("\x89\x01\x02" * 999, "not text"),
+        ("é" * 999, ""),
+    ],
+    ids=["columns", "binary", "long"],
+)
+def test_a_file_that_is_no_table_gets_short_advice_that_applies(read, text, cause, tmp_path):
+    with pytest.raises(ValueError, match=f"to_label.csv .*{cause}") as error:
+        read(text)
+    message = str(error.value).replace(str(tmp_path), "")
+    assert "path_column" not in message
+    assert len(message) < 250
