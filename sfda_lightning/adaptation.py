@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from os import PathLike
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import lightning as L
 from lightning.pytorch.loggers import Logger
@@ -15,7 +15,7 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
 from sfda_lightning.callbacks import CollapseGuard, GivenLabels, Guide, LabelFreeScores, State
-from sfda_lightning.data import DomainDataModule, ImageFolderDataModule, Label, as_datamodule
+from sfda_lightning.data import DatasetDataModule, DomainDataModule, ImageFolderDataModule, Label, as_datamodule
 from sfda_lightning.data.names import match_names
 from sfda_lightning.files import claimed
 from sfda_lightning.hardware import fast_precision
@@ -209,7 +209,10 @@ def _datamodule(
     if isinstance(images, str | PathLike):
         return folder_images(Path(images), model, **given)
     if not isinstance(images, DomainDataModule):
-        return as_datamodule(images, "predict" if model is None else "fit", **given)
+        data = as_datamodule(images, "predict" if model is None else "fit", **given)
+        if model is not None and data.classes and not match_names(data.classes, model.classes):  # as with sub-folders
+            cast(DatasetDataModule, data).ignore_labels()
+        return data
     images.prepare_data()  # the images are listed before a Trainer would fetch them
     images.relist()
     if given:

@@ -1,10 +1,11 @@
 """A user's own Dataset or DataLoader."""
 
+import logging
 import math
 import operator
 from collections.abc import Iterator, Mapping, Sequence, Sized
 from contextlib import contextmanager
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +16,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset
 from torchvision.datasets.folder import DatasetFolder, default_loader, pil_loader
 from tqdm.auto import tqdm
 
+from sfda_lightning.data.augmentation import DRAWS, without_augmentation
 from sfda_lightning.data.base import CACHE_GB, DomainDataModule, Entry, checked_classes
 from sfda_lightning.data.batch import UNLABELLED
 from sfda_lightning.data.cache import Decoder
@@ -31,6 +33,12 @@ from sfda_lightning.models.preprocessing import Preprocessing
 
 CONVERTING_LOADERS = (default_loader, pil_loader)
 REDRAWS = 200  # an item that gives the same pixels this often has no random transform
+KEEP_RANDOM = "If the images are meant to be random, DatasetDataModule(dataset, keep_random=True) takes one fixed draw."
+RANDOM = (
+    "Two reads of one item of the dataset differ, so the model would learn and predict distorted images. Remove the "
+    f"random augmentation, or pass a dataset or loader that has none: methods make their own views. {KEEP_RANDOM}"
+)
+log = logging.getLogger(__name__)
 
 
 class DatasetDataModule(DomainDataModule):
@@ -39,7 +47,8 @@ class DatasetDataModule(DomainDataModule):
     An image is a Pillow image, or a tensor or array of uint8 or of floats in 0..1: grey or RGB, of any size.
     Floats that were normalised with the model's own mean and std are turned back.
     A label is a name, None or -1 for no label, or a position in `classes`, else in `dataset.classes`, else in the
-    model's classes. A random transform is drawn once for each item, from a fixed seed: methods make their own views.
+    model's classes. torchvision's and timm's random steps are left out of the transform, unless `keep_random`: methods
+    make their own views. Whatever is still random is drawn once for each item, from a fixed seed.
     `batch_size` and `num_workers` default to the DataLoader's, or else to 64 and 0. `labels=False` ignores labels.
     `image_key` and `label_key` name the entries of a dict, if they are not "image", "label" or the like.
     """
@@ -59,6 +68,7 @@ class DatasetDataModule(DomainDataModule):
         labels: bool = True,
         image_key: str | None = None,
         label_key: str | None = None,
+        keep_random: bool = False,
     ) -> None:
         keys = Keys(image_key, label_key)
         loader = dataset if isinstance(dataset, DataLoader) else None
@@ -77,7 +87,12 @@ class DatasetDataModule(DomainDataModule):
             if len(indices := visited(loader, keys)) < len(dataset):
                 dataset, self._sampled = Subset(dataset, indices), indices
         super().__init__(None, holdout, 64 if batch_size is None else batch_size, num_workers or 0, cache_gb, bits)
+        left_out: list[str] = []
+        dataset = dataset if keep_random else without_augmentation(dataset, left_out)
+        if left_out:
+            log.warning("The dataset is read without %s. %s", ", ".join(dict.fromkeys(left_out)), KEEP_RANDOM)
         self.dataset: Any = dataset
+        self.keep_random = keep_random
         self.labels, self._items, self._floats = labels, _Items(dataset, keys, bits), Floats()
         self.label_names = checked_classes(_own_classes(dataset, keys) if classes is None and labels else classes)
 
@@ -89,6 +104,18 @@ class DatasetDataModule(DomainDataModule):
     @property
     def numbered_classes(self) -> list[str] | None:
         return self.label_names
+
+    @cached_property
+    def is_augmented(self) -> bool:
+        """Whether reads of one item still differ, though the user did not ask for that."""
+        count, items = len(self.dataset), self._items._replace(bits=16)  # any depth will do to compare
+        trials = enumerate(draw * count // DRAWS for draw in range(DRAWS if count and not self.keep_random else 0))
+        return any(items.decoded(index)[1] != items.decoded(index, count + draw)[1] for draw, index in trials)
+
+    def ignore_labels(self) -> None:
+        """As if it had been given `labels=False`."""
+        self.labels, self.label_names = False, None
+        self.relist()
 
     def bind(self, model: Any, setting: str = "closed") -> None:
         self._domain  # noqa: B018 (the listing shows whether the images are normalised)
@@ -105,6 +132,8 @@ class DatasetDataModule(DomainDataModule):
         if not len(self.dataset):
             raise ValueError("The dataset is empty. Pass one that holds images.")
         _refuse_clipping(self.dataset)
+        if self.is_augmented:
+            log.warning(RANDOM)
         try:
             return self._read_entries(self.bits)
         except UnknownDepthError:  # one light image among the others would show that all 16 bits are in use
@@ -184,15 +213,15 @@ class _Items(NamedTuple):
     cropped: bool = False
     normalised_as: Preprocessing | None = None
 
-    def raw(self, index: int) -> tuple[Any, Any]:
-        with seeded(index):
+    def raw(self, index: int, seed: int | None = None) -> tuple[Any, Any]:
+        with seeded(index if seed is None else seed):
             item = self.dataset[index]
         with _naming(index):
             return image_and_label(item, self.keys)
 
-    def decoded(self, index: int) -> tuple[Image.Image | Tensor, str, Any]:
+    def decoded(self, index: int, seed: int | None = None) -> tuple[Image.Image | Tensor, str, Any]:
         """An item's image in RGB or in floats, a hash of its pixels, and its label."""
-        image, label = self.raw(index)
+        image, label = self.raw(index, seed)
         with _naming(index):
             image = rgb_or_floats(image, self.bits)
         return image, digest_of(image), label
@@ -205,9 +234,10 @@ class _Items(NamedTuple):
         # A transform with a generator of its own gives other pixels each time, but of the same image.
         if digest != digests[index] and all(self.decoded(index)[1] == digest for _ in range(REDRAWS)):
             raise UnreadableImageError(f"Item {index} of the dataset: has changed {RELIST}")
+        prepared = self.cropped or isinstance(image, Tensor)  # floats of the model's size are already its input
         if isinstance(image, Tensor):
             image = rgb(undone(image, self.normalised_as) if self.normalised_as else image, None)
-        if self.cropped and isinstance(preprocessing, Preprocessing) and image.size[::-1] == preprocessing.crop_shape:
+        if prepared and isinstance(preprocessing, Preprocessing) and image.size[::-1] == preprocessing.crop_shape:
             return _padded(image, preprocessing)
         return resized(image, preprocessing)
 

@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 from sfda_lightning import internals
 from sfda_lightning.data.base import DomainDataModule, Entry
 from sfda_lightning.data.cache import Decoder, LabelledImages
-from sfda_lightning.data.dataset import DatasetDataModule
+from sfda_lightning.data.dataset import RANDOM, DatasetDataModule
 from sfda_lightning.data.decoding import Resizing
 from sfda_lightning.data.folder import ImageFolderDataModule
 from sfda_lightning.options import check_choice
@@ -55,7 +55,9 @@ def as_datamodule(
     source = _only_one(source)
     if not (isinstance(source, DataLoader) and source.batch_size):
         options.setdefault("batch_size", usual_batch_size)
-    return DatasetDataModule(source, **options)
+    if (data := DatasetDataModule(source, **options)).is_augmented:
+        raise ValueError(RANDOM)
+    return data
 
 
 def expect_data(trainer: Trainer) -> None:

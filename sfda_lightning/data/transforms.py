@@ -9,7 +9,7 @@ from torch.utils.data import ConcatDataset, Subset
 from torchvision.transforms import Normalize, v2
 
 DEPTH, LONGEST = 8, 100  # of the wrappers and the lists that are searched for a transform
-_WRAPPED = ("dataset", "datasets", "subset", "transform", "transforms")
+WRAPPED = ("dataset", "datasets", "subset", "transform", "transforms")
 
 
 def parts_of(dataset: Any) -> list[Any]:
@@ -39,6 +39,6 @@ def _steps(
             yield from _steps(step, wanted, f"{place}[{at}]", depth - 1)
     elif depth:
         # A torchvision dataset holds its transform under both names, so the first that has one counts.
-        names = [name for name in _WRAPPED if hasattr(holder, name)]
+        names = [name for name in WRAPPED if hasattr(holder, name)]
         inside = (list(_steps(getattr(holder, name), wanted, f"{place}.{name}", depth - 1)) for name in names)
         yield from next(filter(None, inside), [])
