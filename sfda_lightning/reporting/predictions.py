@@ -47,8 +47,8 @@ def write_predictions(
             f"The logits of {len(broken)} image(s), such as {paths[broken[0]]!r}, are not finite. Check the weights."
         )
     names, decided = [*classes, UNKNOWN], decide(logits, open_set)
-    for row, name in enumerate(map(taught.get, map(os.fspath, paths)) if taught else ()):
-        if name is not None:
+    for row, image in enumerate(paths):
+        if taught and (name := taught.get(os.fspath(image))) is not None:
             decided[row] = at = names.index(name)
             confidences[row] = logits[row].softmax(0)[at] if at < len(classes) else confidences[row]
     columns: dict[str, Iterable[str]] = {
