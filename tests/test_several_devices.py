@@ -36,4 +36,5 @@ def test_several_processes_give_one_device_s_labels(tmp_path, write_photos, no_r
     one, several = tmp_path / "one", tmp_path / "several"
     assert {file.name for file in several.iterdir()} == {file.name for file in one.iterdir()}
     assert (several / "to_label.csv").read_text() == (one / "to_label.csv").read_text()
-    assert read_predictions(several / "again.csv") == read_predictions(several / "predictions.csv")
+    taught, *rest = read_predictions(several / "predictions.csv")
+    assert taught.name == "blue" and rest == read_predictions(several / "again.csv")[1:]

@@ -61,6 +61,8 @@ def test_each_table_in_the_docs_is_what_its_command_prints(capsys):
 
     means = [re.findall(r"[\d.]+", re.search(r"\| Mean.*", table)[0]) for _, table in shown[:2]]
     readme = (root / "README.md").read_text(encoding="utf-8")
+    chosen = re.findall(r"[\d.]+", re.search(r"\| Mean.*", shown[2][1])[0])[2]
+    assert f"those five shifts reach {chosen} " in readme
     assert all(f"| {source} | {names} | {adapted} |" in readme for _, source, names, _, adapted, *_ in means)
 
 
