@@ -7,7 +7,9 @@ import pytest
 import torch
 from torch.nn.modules.module import register_module_forward_hook
 
+from sfda_lightning import Views
 from sfda_lightning.callbacks import TransportLabels
+from sfda_lightning.data import ImageFolderDataModule
 from sfda_lightning.testing.operations import Operations
 from sfda_lightning.testing.toys import toy_model
 
@@ -76,3 +78,18 @@ def test_the_gpu_check_goes_on_after_a_failure_and_exits_with_1(example, monkeyp
     monkeypatch.setattr(script.Checks, "all", lambda self, _: [("source", self.source_model), ("views", self.views)])
     assert script.main(["--device", "cpu", "--tiny"]) == 1
     assert [line.split(":")[0] for line in capsys.readouterr().out.splitlines()[1:3]] == ["FAIL source", "PASS views"]
+
+
+def test_the_screen_trains_on_the_backbone_s_own_features(example, tmp_path, write_photos, capsys):
+    screen = example("screen")
+    data = ImageFolderDataModule(write_photos(tmp_path / "toy/a", 300, labelled=True))
+    features, _ = screen.embedded(model := toy_model(), data, Views(), tmp_path)
+    pixel = torch.tensor([0, 1, 3], dtype=torch.uint8).view(1, 3, 1, 1)  # image 259
+    found = screen.on_features(model, features).eval()(screen.StoredViews().test(pixel, 1))
+    assert torch.allclose(found, model(Views().test(data.scoring_images[[259]].images, 16)), atol=0.02)
+
+    write_photos(tmp_path / "toy/b", labelled=True, seed=1)
+    words = f"{tmp_path}/toy --out {tmp_path} --tasks a:b --seeds 0 --epochs 2 --backbone test_resnet --image-size 16"
+    screen.main([*words.split(), "--rows", "EBPR temperature=0.5"])
+    rows = [line.split("|")[1].strip() for line in capsys.readouterr().out.splitlines()[-2:]]
+    assert rows == ["Source", "EBPR temperature=0.5"]

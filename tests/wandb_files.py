@@ -25,6 +25,9 @@ class OfflineRun:
     """
 
     def __init__(self, folder):
+        import wandb
+
+        wandb.teardown()  # an older client's service writes the log's end only after `finish` has returned
         (log,) = Path(folder).glob("**/offline-run-*/run-*.wandb")
         self.folder = log.parent
         self.config, self.summary, self.history, self.artifacts, self.artifact_types = {}, {}, [], {}, {}

@@ -40,7 +40,7 @@ PHRASES = {
 }
 RENAMED = {"num_workers": "workers", "prior": "present", "num_nodes": "nodes"}
 ARGUMENT = re.compile(r"(?<![^\s(])(?:`(\w+)=?`|`?(\w+)=('[^']*'|\w+(?:\.\d+)?)?`?(?![\w/\\]|\.\w))")
-CHATTY = ("lightning", "lightning.pytorch", "lightning.fabric", "torch.onnx", "onnxscript", "onnx_ir")
+CHATTY = ("lightning", "lightning.pytorch", "lightning.fabric", "torch.onnx", "torch.fx", "onnxscript", "onnx_ir")
 
 
 def in_shell_words(message: str, options: Collection[str]) -> str:
