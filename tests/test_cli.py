@@ -386,6 +386,22 @@ def test_adapt_label_check_and_adapt_again(capfd, write_photos):
     assert not differing(load("second").state_dict(), same.model.state_dict())
 
 
+def test_with_no_options_it_has_adapt_s_defaults(monkeypatch):
+    calls = []
+    monkeypatch.setattr(adaptation.AdaptJob, "launch", lambda job: calls.append(job) or sys.exit())
+    monkeypatch.setattr("sfda_lightning.target.ImageTextGuide.preprocessing", None)
+    for call in (
+        lambda: sfda("adapt ours.safetensors photos --out a"),
+        lambda: adaptation.adapt("ours.safetensors", "photos", "b"),
+    ):
+        with pytest.raises(SystemExit):
+            call()
+    shell, python = (
+        (type(it.module), it.module.guide.arguments, it.data.batch_size, it.trainer.max_epochs) for it in calls
+    )
+    assert shell == python and calls[0].module.settings | {"guide": 0} == calls[1].module.settings | {"guide": 0}
+
+
 def test_each_option_reaches_adapt(monkeypatch):
     calls = []
     result = argparse.Namespace(verdict="")

@@ -77,7 +77,7 @@ def _trainer_options(args: Namespace) -> dict[str, Any]:
 
 
 def _guide(args: Namespace) -> Guide | None:
-    if str(args.guide).lower() == "none":
+    if args.guide and args.guide.lower() == "none":
         return None
     if args.guide_weights and not args.guide_weights.is_file():
         raise FileNotFoundError(f"There is no file {args.guide_weights}.")

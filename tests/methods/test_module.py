@@ -97,7 +97,17 @@ def test_a_checkpoint_is_tested_on_other_images(tmp_path):
 def test_checkpoint_format_2(tmp_path):
     checkpoint = torch.load(checkpoint_of(CRCo(toy_model(), "aad", seed=7), tmp_path), weights_only=True)
     ours = checkpoint["sfda_lightning"]
-    assert ours.keys() == {*"format_version method classifier arguments images roles seed guide labels".split()}
+    assert list(ours) == [
+        "format_version",
+        "method",
+        "classifier",
+        "arguments",
+        "images",
+        "roles",
+        "seed",
+        "guide",
+        "labels",
+    ]
     assert (ours["format_version"], ours["method"], ours["seed"]) == (2, "CRCo", 7)
     assert checkpoint["callbacks"]["sfda_lightning/bank"].keys() == {
         "features",
