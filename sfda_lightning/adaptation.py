@@ -21,6 +21,7 @@ from sfda_lightning.files import claimed
 from sfda_lightning.hardware import fast_precision
 from sfda_lightning.jobs import Adaptation, AdaptJob, PredictJob
 from sfda_lightning.methods import SHOT, Consensus, Method
+from sfda_lightning.methods.consensus import FEWEST_STEPS
 from sfda_lightning.models import Classifier
 from sfda_lightning.options import check_positive, check_spelling
 from sfda_lightning.resuming import as_list, exit_on_sigterm, guide_of, resumable_trainer, run_name
@@ -32,7 +33,6 @@ Images = str | Path | Dataset | DataLoader | L.LightningDataModule
 C = TypeVar("C", bound=L.Callback)
 SKIP_IMAGES = {"limit_predict_batches": 1.0, "fast_dev_run": False}  # Trainer options, unless they have these values
 TO_CHECK = " To check that result against these labels, with no training, call `check(out, labels)`."
-FEWEST_STEPS = 30  # that Consensus needs to learn its labels
 log = logging.getLogger(__name__)
 
 

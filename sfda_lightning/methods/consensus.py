@@ -8,7 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from sfda_lightning.callbacks import FixedStatistics, FrozenLayers, Guide, SoftLabels
+from sfda_lightning.data import Batch
 from sfda_lightning.functional.losses import even_guess, masked_mean
+from sfda_lightning.internals import batch_norms
 from sfda_lightning.methods.base import Method
 from sfda_lightning.methods.optimisers import OptimizerChoice
 from sfda_lightning.models import Classifier
@@ -18,6 +20,7 @@ from sfda_lightning.target import GuideModel
 from sfda_lightning.target.guides import SIGLIP2
 
 WARMUP = 0.1  # of the run
+FEWEST_STEPS = 30  # in which it learns its labels, and BatchNorm forgets the source's statistics
 
 
 class Consensus(Method):
@@ -69,6 +72,19 @@ class Consensus(Method):
             and all(it.requires_grad for it in head.parameters())
         ):
             head.tie(self.target_pass.outputs(self).features)  # type: ignore[arg-type]  # the labels are made
+
+    def terms(self, batch: Batch) -> dict[str, Tensor]:
+        if self.total_steps >= FEWEST_STEPS:
+            return super().terms(batch)
+        # The weights fit the batches' statistics at once, so in a shorter run the stored ones must follow faster.
+        momenta = {layer: layer.momentum for layer in batch_norms(self.model) if layer.momentum}
+        for layer, momentum in momenta.items():
+            layer.momentum = 1 - (1 - momentum) ** (FEWEST_STEPS / self.total_steps)
+        try:
+            return super().terms(batch)
+        finally:
+            for layer, momentum in momenta.items():
+                layer.momentum = momentum
 
     def loss(self, step: Step) -> dict[str, Tensor]:
         weak = step.student["weak"]

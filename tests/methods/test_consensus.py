@@ -9,6 +9,7 @@ from torch.utils.data import TensorDataset
 from sfda_lightning import SHOT, AaD, Classifier, Consensus, adapt, predict
 from sfda_lightning.callbacks import GuideUnavailableError
 from sfda_lightning.data import DatasetDataModule
+from sfda_lightning.internals import batch_norms
 from sfda_lightning.reporting import read_predictions
 from sfda_lightning.testing.toys import CLASSES, AfterStep, differing, quiet_trainer, toy_data, toy_images, toy_model
 from tests.methods import tiny
@@ -141,3 +142,14 @@ def test_a_guide_that_cannot_be_had_is_named_before_any_work(tmp_path, monkeypat
     monkeypatch.setattr("lightning.Trainer.predict", pytest.fail)
     with pytest.raises(GuideUnavailableError, match="guide=None"):
         adapt(toy_model(), toy_data(), tmp_path, trainer_options=QUIET)
+
+
+@pytest.mark.parametrize(("steps", "left"), [(2, 0.9**30), (40, 0.9**40)])
+def test_a_short_run_forgets_the_source_s_statistics_too(steps, left):
+    means = []
+    for offset in (0, 100):
+        method = Consensus(toy_model(), guide=Reads(), prior="uniform", lr=1e-12, seed=0)
+        (first := batch_norms(method.model)[0]).running_mean += offset
+        quiet_trainer(max_steps=steps, limit_val_batches=0).fit(method, toy_data())
+        means.append(first.running_mean)
+    assert torch.allclose(means[1] - means[0], torch.tensor(100 * left), rtol=1e-3) and first.momentum == 0.1
