@@ -344,9 +344,13 @@ def test_a_users_plugins_and_checkpoints_stand_beside_ours(tmp_path, photos, out
     assert Consensus.load_from_checkpoint(max((tmp_path / "own").iterdir()), guide=None)
 
 
-@pytest.mark.parametrize("lr", [100.0, 1e30])
-def test_a_collapse_gives_the_source_model_and_says_so(photos, out, lr):
-    result = run(photos, out, lr=lr, callbacks=[CollapseGuard(min_agreement=0.9)])  # chance decides what is left
+def say_only_red(method):
+    method.model.head.bias.data[0] = 1000
+
+
+@pytest.mark.parametrize("wreck", [{"callbacks": [AfterStep(say_only_red)]}, {"lr": 1e30}])
+def test_a_collapse_gives_the_source_model_and_says_so(photos, out, wreck):
+    result = run(photos, out, **wreck)
     assert differing(Classifier.load(out / "model.safetensors").state_dict(), toy_model().state_dict()) == []
     assert "from the source model" in result.notes[0]
     assert "Adaptation collapsed" in (out / "report.html").read_text()
