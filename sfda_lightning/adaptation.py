@@ -25,7 +25,7 @@ from sfda_lightning.methods.consensus import FEWEST_STEPS
 from sfda_lightning.models import Classifier
 from sfda_lightning.options import check_positive, check_spelling
 from sfda_lightning.resuming import as_list, exit_on_sigterm, guide_of, resumable_trainer, run_name
-from sfda_lightning.rounds import Labels, Read, all_rounds, reader
+from sfda_lightning.rounds import Labels, Read, all_rounds, reader, that_teach
 from sfda_lightning.target.guides import SIGLIP2, GuideModel
 from sfda_lightning.workshop import RESULTS, UNFINISHED, Workshop, refuse_replacing
 
@@ -86,7 +86,7 @@ def adapt(
     data, callbacks = _datamodule(images, source, batch_size, num_workers), as_list(given.get("callbacks"))
     # Files are read once, as this very run may replace them. A method may bring a setting of its own.
     found = _labels(labels, reader(data, source.classes, method is not None or options.get("setting") == "open"))
-    teaches = any(label.use == "teach" for label in found.values())
+    teaches = bool(that_teach(found))
     kind = method or (Consensus if teaches or guide is not None else SHOT)
     check_spelling(options, kind, beside=adapt, elsewhere={"trainer_options": L.Trainer})
     module = _method(kind, source, guide, options, callbacks)

@@ -1,19 +1,18 @@
 """The verdict on a finished run by new labels, from its files alone."""
 
-from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
 import torch
-from torch import Tensor
 
 from sfda_lightning.data import Label, given, read_labels
 from sfda_lightning.data.batch import UNKNOWN, UNLABELLED
 from sfda_lightning.data.table import Columns, read_rows
 from sfda_lightning.models import model_file
+from sfda_lightning.reporting.comparison import among
 from sfda_lightning.reporting.predictions import read_columns
 from sfda_lightning.reporting.verdict import Verdict, judged, lopsided
-from sfda_lightning.rounds import Labels, all_rounds
+from sfda_lightning.rounds import Labels, all_rounds, that_teach
 from sfda_lightning.workshop import LABELS_USED, MODEL, PREDICTIONS, TO_LABEL
 
 
@@ -38,15 +37,12 @@ def check(out: str | Path, labels: Labels) -> Verdict:
             raise ValueError(f"{some} holds the model's own answers, which cannot check it. Fill in {TO_LABEL}.")
         return read_labels(some, paths, known, use="check")
 
-    def among(some: Collection[str]) -> Tensor:
-        return torch.tensor([path in some for path in answers])
-
     found = used | all_rounds(labels, read)
-    taught = among({path for path, label in used.items() if label.use == "teach"})
-    checks = among(found) & ~taught
+    taught = among(answers, that_teach(used))
+    checks = among(answers, found) & ~taught
     if not (checks | taught).all():  # or else it does not matter how the images were chosen
-        checks &= among({path for path, label in found.items() if label.use == "check"})
-        hard = among(_asked_to_teach(out / TO_LABEL))
+        checks &= ~among(answers, that_teach(found))
+        hard = among(answers, _asked_to_teach(out / TO_LABEL))
         if lopsided(hard[~taught].long(), checks[~taught]):
             checks &= ~hard  # these are the file's rows, without their column `use`
     if not checks.any():

@@ -25,6 +25,11 @@ def batch_norms(model: nn.Module) -> list[Any]:
     return [layer for layer in model.modules() if isinstance(layer, _BatchNorm)]
 
 
+def layers_with_statistics(model: nn.Module) -> list[Any]:
+    """The BatchNorm layers that keep running statistics."""
+    return [layer for layer in batch_norms(model) if layer.track_running_stats]
+
+
 def compiled_inside(module: nn.Module) -> nn.Module | None:
     """The module inside a shell from `torch.compile`."""
     return getattr(module, "_orig_mod", None)

@@ -20,7 +20,7 @@ from sfda_lightning.models import Classifier
 from sfda_lightning.outputs import Outputs
 from sfda_lightning.reporting import Report, Verdict, write_predictions
 from sfda_lightning.resuming import fit_or_resume
-from sfda_lightning.rounds import reader, rows_of, spare_labels, write_labels
+from sfda_lightning.rounds import reader, rows_of, spare_labels, that_teach, write_labels
 from sfda_lightning.workshop import LABELS_USED, MODEL, PREDICTIONS, REPORT, TO_LABEL, Workshop, refuse_replacing
 
 
@@ -134,7 +134,7 @@ class AdaptJob(Job):
 
     def _deliver(self) -> tuple[list[str], Verdict]:
         model, labels = self.module.model.eval(), getattr(self.module.states.get("given"), "found", {})
-        taught = {path: label.name for path, label in labels.items() if label.use == "teach"}
+        taught = that_teach(labels)
         spare_labels(self.workshop.out, labels, reader(self.data, model.classes, bool(self.module.open_set)))
         self.workshop.deliver(
             {

@@ -47,6 +47,11 @@ def _earlier(file: Path, new: Mapping[str, Label], read: Read) -> dict[str, Labe
     return {}
 
 
+def that_teach(labels: Mapping[str, Label]) -> dict[str, str]:
+    """The class of each image whose label teaches."""
+    return {path: label.name for path, label in labels.items() if label.use == "teach"}
+
+
 def rows_of(labels: Mapping[str, Label]) -> list[tuple[str, str, str]]:
     return [(path, *label) for path, label in labels.items()]
 

@@ -14,7 +14,7 @@ from sfda_lightning.fit.state import Reader
 from sfda_lightning.functional.losses import even_guess
 from sfda_lightning.identity import identity
 from sfda_lightning.outputs import Step
-from sfda_lightning.rounds import Labels, all_rounds, reader
+from sfda_lightning.rounds import Labels, all_rounds, reader, that_teach
 from sfda_lightning.target import Target
 
 HEAVIEST = 8.0  # how many images one labelled image may count for. Together they count for half of the target at most.
@@ -43,7 +43,7 @@ class GivenLabels(Reader):
         """Read the labels into `found`, and refuse any that cannot teach this method."""
         classes, paths = method.model.classes, data.training_paths
         self.found = all_rounds(self.labels, reader(data, classes, method.setting == "open"))
-        taught = {path: label.name for path, label in self.found.items() if label.use == "teach"}
+        taught = that_teach(self.found)
         if held_out := sorted(taught.keys() - set(paths)):
             raise ValueError(
                 f"{examples(held_out)} cannot teach, being held out of training. Set their use to 'check'."

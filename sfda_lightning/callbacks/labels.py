@@ -37,11 +37,9 @@ class PseudoLabels(Reader):
         if target.given is not None and not target.guided:  # a guide's consensus has heard them
             count = len(target.prior)
             given = target.given.where(target.given < count, -1)
-            self.labels, earlier = (
-                overruled(self.labels, count, likeness(F.normalize(target.features)), given),
-                self.labels,
-            )
-            self.usable |= target.known & ((self.labels != earlier) | (given >= 0))
+            taught = overruled(self.labels, count, likeness(F.normalize(target.features)), given)
+            self.usable |= target.known & ((taught != self.labels) | (given >= 0))
+            self.labels = taught
 
     def fill(self, target: Target) -> Target:
         return replace(target, labels=self.labels, usable=self.usable)

@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from lightning import Trainer
 from lightning.pytorch.utilities import rank_zero_warn
-from torch import Tensor, nn
+from torch import Tensor
 
 from sfda_lightning.fit.state import Host, Reader
 from sfda_lightning.functional.priors import MOST_EXPLAINED, unevenness
-from sfda_lightning.internals import batch_norms
+from sfda_lightning.internals import layers_with_statistics
 from sfda_lightning.target import Target, uneven
 
 
@@ -42,11 +42,6 @@ class FixedStatistics(Reader):
 
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {"fixed": self.fixed, "divisor": self.divisor}
-
-
-def layers_with_statistics(model: nn.Module) -> list[Any]:
-    """The BatchNorm layers that keep running statistics."""
-    return [layer for layer in batch_norms(model) if layer.track_running_stats]
 
 
 class MeanStatistics(Reader):

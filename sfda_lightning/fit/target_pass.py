@@ -144,7 +144,7 @@ def _run(method: Adapting, batches: Iterable[Batch], count: int, on_batches: Seq
 
 def _renormalised(method: Adapting) -> Tensor | None:
     """Every image's logits when BatchNorm takes the statistics of shuffled batches. None without BatchNorm."""
-    if not (norms := [layer for layer in internals.batch_norms(method.model) if layer.track_running_stats]):
+    if not (norms := internals.layers_with_statistics(method.model)):
         return None
     (images, _), ranks = method.data.training_images, method.trainer.world_size
     share = min(max(method.data.batch_size, SMALLEST_BATCH), LARGEST_BATCH, len(images))  # alike on any devices

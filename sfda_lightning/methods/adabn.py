@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from sfda_lightning.callbacks import FrozenBody, MeanStatistics
-from sfda_lightning.callbacks.statistics import layers_with_statistics
+from sfda_lightning.internals import layers_with_statistics
 from sfda_lightning.methods.base import Method
 from sfda_lightning.models import Classifier
 from sfda_lightning.outputs import Step

@@ -1,7 +1,7 @@
 """Two models' answers about the same images."""
 
 import io
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 
 import torch
 from PIL import Image
@@ -87,6 +87,11 @@ class Comparison:
 def as_jpeg(image: Image.Image) -> bytes:
     image.save(jpeg := io.BytesIO(), "JPEG", quality=85, optimize=True)
     return jpeg.getvalue()
+
+
+def among(paths: Iterable[str], some: Container[str]) -> Tensor:
+    """For each of `paths`, whether it is one of `some`."""
+    return torch.tensor([path in some for path in paths])
 
 
 def sample(chosen: Tensor, count: int) -> Tensor:

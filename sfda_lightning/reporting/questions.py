@@ -1,18 +1,17 @@
 """The images that are worth a label: the rows of `to_label.csv`."""
 
-from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
 
 from sfda_lightning.callbacks import Guide
 from sfda_lightning.data.cache import LabelledImages
 from sfda_lightning.data.given import Label, Use
 from sfda_lightning.functional.teaching import most_useful
 from sfda_lightning.reporting.blocks import readable
-from sfda_lightning.reporting.comparison import Comparison, as_jpeg
+from sfda_lightning.reporting.comparison import Comparison, among, as_jpeg
+from sfda_lightning.rounds import that_teach
 from sfda_lightning.spreadsheets import to_cell
 
 EACH = 30  # questions that teach, and again that check
@@ -43,12 +42,12 @@ def questions(
     images, paths = training
     same = paths == list(both.paths)
     # The sample is drawn first. What is left after the hard images have been taken would flatter the model.
-    unlabelled = ~_among(both.paths, given)
+    unlabelled = ~among(both.paths, given)
     order = torch.randperm(len(both), generator=torch.Generator().manual_seed(len(given)))
     checks = order[unlabelled[order]][: min(EACH, max(0, int(unlabelled.sum()) - EACH * same))].tolist()
 
-    free = ~_among(paths, {*given, *(both.paths[at] for at in checks)})
-    taught = _among(paths, {path for path, label in given.items() if label.use == "teach"})
+    free = ~among(paths, {*given, *(both.paths[at] for at in checks)})
+    taught = among(paths, that_teach(given))
     before, after = both.before.outputs, both.after.outputs
     if guide is not None:
         rows = most_useful(guide.features.cpu(), guide.doubt.cpu(), free, taught, EACH)
@@ -66,7 +65,3 @@ def questions(
         *(Question(paths[at], "teach", guesses(at), as_jpeg(images.picture(at, SIDE))) for at in rows.tolist()),
         *(Question(both.paths[at], "check", [], as_jpeg(both.images.picture(at, SIDE))) for at in checks),
     ]
-
-
-def _among(paths: Sequence[str], some: Collection[str]) -> Tensor:
-    return torch.tensor([path in some for path in paths])

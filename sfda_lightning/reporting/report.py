@@ -5,14 +5,12 @@ import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-import torch
-
 from sfda_lightning.data import DomainDataModule
 from sfda_lightning.files import atomic
 from sfda_lightning.functional.metrics import order_note
 from sfda_lightning.outputs import Outputs
 from sfda_lightning.reporting.blocks import readable
-from sfda_lightning.reporting.comparison import Comparison
+from sfda_lightning.reporting.comparison import Comparison, among
 from sfda_lightning.reporting.questions import questions
 from sfda_lightning.reporting.signs import verdict
 from sfda_lightning.rounds import rows_of
@@ -66,7 +64,7 @@ class Report:
         guide = guide if hasattr(guide, "doubt") and method.fitted_images == data.fingerprint else None
         self.questions = questions(both, data.training_images, guide, given)
         checking = {question.exact_path for question in self.questions if question.use == "check"}
-        both.shown = torch.tensor([path not in checking for path in paths])
+        both.shown = ~among(paths, checking)
         witness = guide if paths == data.training_paths else None
         self.verdict = verdict(both, method.assumptions.shares, witness, bool(notes))
         self.names = both.names
