@@ -73,7 +73,7 @@ def run_name(module: Method, data: DomainDataModule, settings: dict[str, Any]) -
 def _steers_training(callback: L.Callback) -> bool:
     """Whether the callback keeps state or takes part in the loss. Any other is taken only to watch."""
     base = State if isinstance(callback, State) else L.Callback
-    hooks = [name for name in ("state_dict", "reset", "before_loss", "after_loss") if hasattr(base, name)]
+    hooks = [name for name in ("state_dict", "reset", "before_loss", "terms", "after_loss") if hasattr(base, name)]
     active = any(getattr(type(callback), name) is not getattr(base, name) for name in hooks)
     return isinstance(callback, GradientAccumulationScheduler) or (
         active and not isinstance(callback, Checkpoint | Timer)

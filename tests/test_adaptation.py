@@ -19,10 +19,11 @@ from safetensors.torch import save_file
 from torch.utils.data import TensorDataset
 
 from sfda_lightning import EBPR, SHOT, AaD, Classifier, Consensus, CRCo, adapt, predict
-from sfda_lightning.callbacks import CollapseGuard, Guide
+from sfda_lightning.callbacks import CollapseGuard, Guide, State
 from sfda_lightning.data import ImageFolderDataModule, UnreadableImageError
 from sfda_lightning.reporting import read_predictions
-from sfda_lightning.testing.toys import CLASSES, AfterStep, FixedViews, differing, toy_images, toy_model
+from sfda_lightning.resuming import run_name
+from sfda_lightning.testing.toys import CLASSES, AfterStep, FixedViews, differing, toy_data, toy_images, toy_model
 from tests.toy_guide import MeanColour, toy_guide
 from tests.wandb_files import OfflineRun, offline_logger
 
@@ -62,6 +63,19 @@ def test_a_dataset_s_predictions_are_in_its_own_order(out):
     images, labels = toy_images(12, noise=0.1)
     predict(toy_model(), TensorDataset(images), out / "rows.csv")
     assert [row.name for row in read_predictions(out / "rows.csv")] == [CLASSES[label] for label in labels]
+
+
+def test_a_callback_that_only_adds_a_loss_term_names_the_run():
+    class Penalty(State):
+        role = "penalty"
+
+        def terms(self, step):
+            return {"penalty": step.student["weak"].logits.square().mean()}
+
+    method, data = SHOT(toy_model()), toy_data()
+    data.bind(method.model)
+    with_it, without = (run_name(method, data, {"callbacks": callbacks}) for callbacks in ([Penalty()], []))
+    assert with_it != without
 
 
 def test_a_wrapped_network_comes_back_in_its_own_class(photos, out, no_report):
