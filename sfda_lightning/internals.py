@@ -44,6 +44,16 @@ def broadcast(tensors: list[Tensor]) -> None:
     dist._broadcast_coalesced(dist.group.WORLD, tensors, BUCKET_BYTES, 0)  # type: ignore[arg-type]
 
 
+def copies(tensors: list[Tensor]) -> list[Tensor]:
+    """In one operator for all of them."""
+    return list(torch._foreach_mul(tensors, 1.0))
+
+
+def move_towards(tensors: list[Tensor], ends: list[Tensor], shares: list[float]) -> None:
+    """Move each tensor a share of the way to its end, in one operator for all of them."""
+    torch._foreach_lerp_(tensors, ends, shares)
+
+
 def callbacks(trainer: Trainer) -> list[Callback]:
     """The Trainer's own list, which may be changed in place."""
     return vars(trainer)["callbacks"]

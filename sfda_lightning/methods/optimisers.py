@@ -9,11 +9,13 @@ from lightning import Trainer
 from torch import nn
 from torch.optim import Optimizer
 
+from sfda_lightning.methods.relative import OneKernelAdam
+
 OptimizerChoice = Literal["sgd", "adam", "relative"] | Callable[[Iterable], Optimizer]
 NAMED: dict[Any, Callable[..., Optimizer]] = {
     "sgd": partial(torch.optim.SGD, momentum=0.9, nesterov=True),
     "adam": torch.optim.Adam,
-    "relative": torch.optim.Adam,
+    "relative": OneKernelAdam,
 }
 DEFAULTS = {
     "sgd": {"lr": 1e-2, "weight_decay": 1e-3},

@@ -9,7 +9,7 @@ from lightning.pytorch.plugins import MixedPrecision
 
 from sfda_lightning import SHOT
 from sfda_lightning.methods.optimisers import build_optimizer
-from sfda_lightning.testing.operations import WatchStep
+from sfda_lightning.testing.operations import Operations, WatchStep
 from sfda_lightning.testing.toys import FixedViews, quiet_trainer, toy_data, toy_model
 
 
@@ -52,3 +52,22 @@ def test_state_that_was_saved_in_another_layout_gives_the_same_step(choice):
     step(first, optimizer)
     step(second, resumed)
     torch.testing.assert_close(second.weight, first.weight)
+
+
+@pytest.mark.parametrize("weight_decay", [None, 0.1])
+@pytest.mark.parametrize("backbone_factor", [0.0, 0.1])
+def test_the_relative_optimiser_is_adam_with_a_rate_for_each_tensor_in_a_few_operators(weight_decay, backbone_factor):
+    model = toy_model("vit").requires_grad_()
+    plain_model = copy.deepcopy(model)
+    ours = build_optimizer(model, model.encoder, "relative", None, weight_decay, backbone_factor)
+    twins = dict(zip(model.parameters(), plain_model.parameters(), strict=True))
+    groups = [{"params": [twins[it["params"][0]]], "lr": it["lr"]} for it in ours.param_groups]
+    plain = torch.optim.Adam(groups, weight_decay=weight_decay or 0)
+    for _ in range(3):
+        for weight, twin in list(twins.items())[1:]:  # one gets no gradient
+            weight.grad = twin.grad = torch.randn_like(weight)
+        plain.step()
+        with Operations() as operations:
+            ours.step()
+    torch.testing.assert_close(model.state_dict(), plain_model.state_dict())
+    assert operations.count <= 10 < len(ours.param_groups)
