@@ -15,7 +15,7 @@ from torchvision import transforms as T
 
 from sfda_lightning.functional import losses
 from sfda_lightning.functional.clustering import class_centroids, nearest_centroid, nearest_neighbours
-from sfda_lightning.functional.transport import initial_rows, rebalance, transport_clusters, vote
+from sfda_lightning.functional.transport import initial_rows, transport_plan, vote_through_plan, whitened
 from sfda_lightning.methods.optimisers import decay
 
 
@@ -162,21 +162,27 @@ class EBPR(Loop):
     trains_head = False
 
     def refresh(self, epoch):
-        features, logits, _ = self.whole_target()
-        features, probabilities, classes = F.normalize(features), logits.softmax(1), logits.shape[1]
-        rows = initial_rows(features, probabilities, 4)
-        clusters = transport_clusters(features, features, rows, torch.full((len(rows),), 1 / len(rows)))
-        self.labels = vote(rebalance(probabilities, torch.full((classes,), 1 / classes)), clusters)
-        logits = logits - logits.mean()
-        latest = torch.cat([logits.logsumexp(1).mean()[None], logits.logsumexp(0)])
+        encoded = []
+        with self.network[0].register_forward_hook(lambda _, __, output: encoded.append(output.cpu())):
+            _, logits, _ = self.whole_target()
+        encoded, probabilities, classes = F.normalize(torch.cat(encoded)), logits.softmax(1), logits.shape[1]
+        features, everyone = whitened(encoded, encoded), torch.arange(len(logits))
+        rows = initial_rows(features, probabilities, 6)
+        plan = transport_plan(features, rows, torch.full((len(rows),), 1 / len(rows)), 0.06, 0.06)
+        votes = vote_through_plan(probabilities, features, everyone, plan, torch.full((classes,), 1 / classes))
+        self.votes = (self.votes + votes) / 2 if epoch else votes
+        self.labels, energies = self.votes.argmax(1), (logits - logits.mean()).logsumexp(1)
+        by_class = torch.stack([energies[self.labels == k].mean() for k in range(classes)])
+        latest = torch.cat([energies.mean()[None], by_class.nan_to_num(float(energies.mean()))])
         self.energies = (self.energies + latest) / 2 if epoch else latest
-        thresholds = self.energies[0] * self.energies[1:] / self.energies[1:].max()
-        self.reliable = logits.logsumexp(1) > thresholds[self.labels]
+        thresholds = 0.85 * self.energies[0] * self.energies[1:] / self.energies[1:].max()
+        self.reliable = energies > thresholds[self.labels]
 
     def loss(self, features, logits, _, indices):
         labels, reliable = self.labels[indices].to(self.device), self.reliable[indices].to(self.device)
         cross_entropy = losses.masked_cross_entropy(logits, labels.repeat(2), reliable.repeat(2))
-        return cross_entropy + 0.8 * losses.nt_xent(*features.chunk(2), ~reliable, 0.1)
+        contrast = losses.nt_xent(*logits.softmax(1).chunk(2), torch.ones_like(reliable), 0.2, cosine=False)
+        return cross_entropy + 0.8 * contrast
 
 
 LOOPS = {"source": Loop, "shot": SHOT, "aad": AaD, "crco": CRCo, "ebpr": EBPR}

@@ -57,8 +57,8 @@ class Job:
 
     def method(self):
         options = {} if self.name == "source" else {"prior": "uniform"}
-        if self.name == "ebpr":  # which would refresh more often in so short a run
-            options["refresh_every"] = self.steps_per_epoch
+        if self.name == "ebpr":  # whose further passes would weigh far more in so short a run than in a real one
+            options |= {"refresh_every": self.steps_per_epoch, "target_statistics": False}
         method = METHODS[self.name](self.model, seed=0, views=Views(flip=True), **options)
         if self.compiled:
             method.model.compile()

@@ -10,7 +10,7 @@ from sfda_lightning.callbacks.guide import Guide
 from sfda_lightning.callbacks.labels import CentroidLabels, Prototypes, PseudoLabels, SoftLabels
 from sfda_lightning.callbacks.queue import Queue
 from sfda_lightning.callbacks.scores import LabelFreeScores
-from sfda_lightning.callbacks.statistics import FixedStatistics, MeanStatistics
+from sfda_lightning.callbacks.statistics import FixedStatistics, MeanStatistics, TargetStatistics
 from sfda_lightning.callbacks.teacher import EMATeacher
 from sfda_lightning.callbacks.threshold import EnergyThreshold
 from sfda_lightning.callbacks.transport import TransportLabels
@@ -49,6 +49,7 @@ __all__ = [
     "SoftLabels",
     "State",
     "TargetPass",
+    "TargetStatistics",
     "TransportLabels",
     "VotingBank",
     "Watcher",

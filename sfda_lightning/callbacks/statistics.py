@@ -7,6 +7,7 @@ from lightning import Trainer
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 
+from sfda_lightning.fit.passes import take_statistics
 from sfda_lightning.fit.state import Host, Reader
 from sfda_lightning.functional.priors import MOST_EXPLAINED, unevenness
 from sfda_lightning.internals import layers_with_statistics
@@ -42,6 +43,25 @@ class FixedStatistics(Reader):
 
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {"fixed": self.fixed, "divisor": self.divisor}
+
+
+class TargetStatistics(FixedStatistics):
+    """Where the source's statistics need not stay, replaces them by the target's before the first labels are used."""
+
+    _replace = False
+
+    def refresh(self, target: Target, method: Any = None) -> None:
+        self._replace = False
+        super().refresh(target, method)
+        self._replace = not (self.fixed or target.guided)  # a guide's labels have heard both statistics
+
+    def on_train_batch_start(self, trainer: Trainer, method: Any, *_: Any) -> None:
+        super().on_train_batch_start(trainer, method)
+        if self._replace:  # only now, so that the watchers have seen the source model as it came
+            self._replace = False
+            if norms := [layer for layer in layers_with_statistics(method.model) if layer.training]:
+                take_statistics(method, norms)
+                method.target_pass.relabel(method)
 
 
 class MeanStatistics(Reader):

@@ -87,6 +87,7 @@ class Reader(State):
     reads_target = True
     once = False  # only before the first step
     passive = False  # it never starts a pass, and takes part in those that other readers start
+    reads_encoded = False  # it needs `target.encoded`, which each pass then keeps
     refreshed_at: int | None = None
     steps_between: int | None = None
 

@@ -97,9 +97,13 @@ def info_nce(
     return (candidates.logsumexp(1, keepdim=True) - matching).mean()
 
 
-def nt_xent(first: Tensor, second: Tensor, mask: Tensor, temperature: float) -> Tensor:
-    """NT-Xent between two views' features, among the selected images alone. Fewer than two give zero."""
-    features, selected = F.normalize(torch.cat([first, second]), dim=1), mask.repeat(2)
+def nt_xent(first: Tensor, second: Tensor, mask: Tensor, temperature: float, cosine: bool = True) -> Tensor:
+    """NT-Xent between two views' features, among the selected images alone. Fewer than two give zero.
+
+    Their similarity is the `cosine`, or else the dot product.
+    """
+    features, selected = torch.cat([first, second]), mask.repeat(2)
+    features = F.normalize(features, dim=1) if cosine else features
     similarities = features @ features.T / temperature
     itself = torch.eye(len(features), dtype=torch.bool, device=features.device)
     # A finite floor, because a row of -inf would put NaN in the gradient.

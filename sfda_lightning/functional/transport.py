@@ -1,6 +1,7 @@
 """EBPR's pseudo-labels: clusters by optimal transport, then a vote in each."""
 
 import warnings
+from collections.abc import Callable
 from typing import Literal
 
 import torch
@@ -9,7 +10,21 @@ from torch import Tensor
 
 from sfda_lightning.functional.clustering import CHUNK, sum_by_group
 
-Vote = Literal["product", "cluster", "plurality"]
+Vote = Literal["plan", "product", "cluster", "plurality"]
+Plan = Callable[[Tensor], Tensor]  # from unit features to the logarithm of their rows of the plan, up to a constant
+
+COMPONENTS, WHITENING = 128, 0.25
+OWN_SAY = 0.25  # an image's own prediction's share of its vote, at each hop
+REBALANCINGS = 5
+
+
+def whitened(features: Tensor, sample: Tensor) -> Tensor:
+    """Unit features along the main axes of `sample`, with the widest axes shrunk so that they do not decide alone."""
+    mean = sample.float().mean(0)
+    centred = (sample - mean).cpu()  # a Mac's GPU has no QR
+    _, spreads, axes = torch.svd_lowrank(centred, min(COMPONENTS, *sample.shape), niter=4)
+    projection = (axes * spreads.clamp(min=1e-3) ** -WHITENING).to(mean)
+    return torch.cat([F.normalize((rows - mean) @ projection) for rows in features.split(CHUNK)])
 
 
 def initial_rows(features: Tensor, probabilities: Tensor, per_class: int) -> Tensor:
@@ -53,6 +68,19 @@ def cluster_potentials(cost: Tensor, masses: Tensor, epsilon: float, balance: fl
     return epsilon * (log["logv"] + masses.log())
 
 
+def transport_plan(
+    sample: Tensor, rows: Tensor, masses: Tensor, epsilon: float = 0.05, balance: float = 0.05, rounds: int = 3
+) -> Plan:
+    """Fit the head's rows and potentials on `sample`, which bounds the plan's size. The result extends to any image."""
+    for remaining in reversed(range(rounds)):
+        cost, mean_energy = transport_cost(sample, rows, epsilon)
+        potentials = cluster_potentials(cost, masses, epsilon, balance)
+        if remaining:
+            sums = sum_by_group(sample, (potentials - cost).argmax(1), len(rows))
+            rows = torch.where(sums.any(1, keepdim=True), F.normalize(sums, dim=1), rows)
+    return lambda features: (potentials - transport_cost(features, rows, epsilon, mean_energy)[0]) / epsilon
+
+
 def transport_clusters(
     features: Tensor,
     sample: Tensor,
@@ -62,22 +90,35 @@ def transport_clusters(
     balance: float = 0.05,
     rounds: int = 3,
 ) -> Tensor:
-    """Each unit feature's cluster. The head's rows and potentials are fitted on `sample`, which bounds the plan."""
-    for remaining in reversed(range(rounds)):
-        cost, mean_energy = transport_cost(sample, rows, epsilon)
-        potentials = cluster_potentials(cost, masses, epsilon, balance)
-        if remaining:
-            sums = sum_by_group(sample, (potentials - cost).argmax(1), len(rows))
-            rows = torch.where(sums.any(1, keepdim=True), F.normalize(sums, dim=1), rows)
-    costs = (transport_cost(chunk, rows, epsilon, mean_energy)[0] for chunk in features.split(CHUNK))
-    return torch.cat([(potentials - cost).argmax(1) for cost in costs])
+    """Each unit feature's cluster, under the `transport_plan` of `sample`."""
+    plan = transport_plan(sample, rows, masses, epsilon, balance, rounds)
+    return torch.cat([plan(chunk).argmax(1) for chunk in features.split(CHUNK)])
 
 
-def rebalance(probabilities: Tensor, prior: Tensor) -> Tensor:
-    """Divide by the mean prediction, multiply by the `prior` of the classes, and renormalise."""
+def rebalance(probabilities: Tensor, prior: Tensor, times: int = 1) -> Tensor:
+    """Divide by the mean prediction, multiply by the `prior` of the classes, and renormalise, so many `times`."""
     tiny = torch.finfo(probabilities.dtype).tiny
-    scaled = probabilities.clamp(min=tiny).mul_(prior / probabilities.mean(0).clamp(min=tiny))
-    return scaled.div_(scaled.sum(1, keepdim=True))
+    scaled = probabilities.clamp(min=tiny)
+    for _ in range(times):
+        scaled.mul_(prior / scaled.mean(0).clamp(min=tiny))
+        scaled.div_(scaled.sum(1, keepdim=True))
+    return scaled
+
+
+def vote_through_plan(
+    probabilities: Tensor, features: Tensor, sample: Tensor, plan: Plan, prior: Tensor, hops: int = 3
+) -> Tensor:
+    """Each image's probabilities after `hops` trips from the images to their clusters and back.
+
+    The clusters hear the rows `sample` alone, so nothing has a row for each image and a column for each cluster.
+    """
+    own, shares = rebalance(probabilities, prior, REBALANCINGS), plan(features[sample]).softmax(1)
+    means = F.normalize(shares.T, p=1)
+    clusters = means @ own[sample]
+    for _ in range(hops - 1):
+        clusters = means @ rebalance((shares @ clusters).lerp_(own[sample], OWN_SAY), prior, REBALANCINGS)
+    votes = torch.cat([plan(chunk).softmax(1) @ clusters for chunk in features.split(CHUNK)])
+    return rebalance(votes.lerp_(own, OWN_SAY), prior, REBALANCINGS)
 
 
 def vote(probabilities: Tensor, clusters: Tensor, rule: Vote = "product") -> Tensor:

@@ -19,7 +19,7 @@ from sfda_lightning.fit import trainers
 from sfda_lightning.fit.roles import cast
 from sfda_lightning.functional.metrics import OpenSet, Rejection
 from sfda_lightning.hardware import seeded
-from sfda_lightning.methods import checkpoints, optimisers
+from sfda_lightning.methods import checkpoints, optimisers, released
 from sfda_lightning.models import Classifier
 from sfda_lightning.options import check_choice
 from sfda_lightning.outputs import Outputs
@@ -292,6 +292,8 @@ class ClassifierModule(internals.HookedModule):
         arguments = checkpoints.revived(
             {name: stored[name] for name in saved["arguments"] if name in stored.keys() - options}
         )
+        if saved["format_version"] == 1:
+            arguments |= released.unsaid(saved["method"], stored)
         if "model" not in options:
             options["model"] = Classifier.from_description(saved["classifier"], module)
         loaded = cls(**arguments | options)

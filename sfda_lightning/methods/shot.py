@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from sfda_lightning.callbacks import CentroidLabels, FixedStatistics
+from sfda_lightning.callbacks import CentroidLabels, FixedStatistics, TargetStatistics
 from sfda_lightning.functional.losses import diversity, entropy, masked_cross_entropy, masked_mean
 from sfda_lightning.methods.base import Method
 from sfda_lightning.models import Classifier
@@ -28,6 +28,7 @@ class SHOT(Method):
         label_weight: The weight of the cross-entropy. None is 0.3, or 1 with a guide. 0 is SHOT-IM.
         warmup_epochs: Epochs at the start without the cross-entropy.
         refresh_every: Steps between relabellings. None is each epoch.
+        target_statistics: Whether BatchNorm takes the target's statistics before the first labels, as in `EBPR`.
         options: See `Method`.
     """
 
@@ -38,11 +39,12 @@ class SHOT(Method):
         label_weight: float | None = None,
         warmup_epochs: int = 0,
         refresh_every: int | None = None,
+        target_statistics: bool = False,
         **options: Any,
     ) -> None:
         super().__init__(model, **options)
         self.label_weight, self.warmup_epochs = label_weight, warmup_epochs
-        self.statistics = FixedStatistics()
+        self.statistics = TargetStatistics() if target_statistics else FixedStatistics()
         if label_weight != 0:
             self.labels = CentroidLabels(refresh_every)
 

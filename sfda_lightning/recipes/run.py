@@ -12,7 +12,7 @@ from lightning import LightningDataModule
 
 from sfda_lightning import data, methods
 from sfda_lightning.data.benchmarks.base import BenchmarkDataModule
-from sfda_lightning.methods import Method
+from sfda_lightning.methods import Method, released
 from sfda_lightning.methods.module import ClassifierModule
 from sfda_lightning.recipes.checks import check_name, check_value, imported
 from sfda_lightning.recipes.names_alone import NamesAlone
@@ -95,7 +95,8 @@ class Run:
     def key(self) -> str:
         """Names the run's record. It changes with any setting, and with the code of a user's method or DataModule."""
         code = own_code(self.target.method)
-        return digest(self._described() | ({"code": code} if code else {}))
+        target = asdict(self.target) | {"options": released.as_recorded(self.target.method, self.target.options)}
+        return digest(self._described() | {"target": target} | ({"code": code} if code else {}))
 
     @property
     def source_key(self) -> str:

@@ -12,7 +12,8 @@ from sfda_lightning.functional.priors import severely_shifted
 from sfda_lightning.outputs import Outputs
 
 Setting = Literal["closed", "partial", "open"]
-PER_IMAGE = (*Outputs._fields, "known", "renormalised", "given", "embeddings", "consensus", "labels", "usable")
+FILLED_IN = ("known", "renormalised", "encoded", "given", "embeddings", "consensus", "labels", "usable")
+PER_IMAGE = (*Outputs._fields, *FILLED_IN)
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,7 @@ class Target:
         consensus: From the guide: each image's probabilities by all the witnesses together.
         labels: From the labeller, if there is one: the pseudo-labels.
         usable: From the labeller: whether to train on each of them.
+        encoded: The backbone's unit features in half precision, where a reader has asked for them.
     """
 
     indices: Tensor
@@ -74,6 +76,7 @@ class Target:
     consensus: Tensor | None = None
     labels: Tensor | None = None
     usable: Tensor | None = None
+    encoded: Tensor | None = None
 
     @classmethod
     def of(cls, outputs: Outputs, assumptions: Assumptions | None = None, seed: int = 0) -> Self:

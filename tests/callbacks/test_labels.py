@@ -1,3 +1,5 @@
+from functools import partial
+
 import pytest
 import torch
 
@@ -35,7 +37,8 @@ def test_transport_labels(seed, rule):
     features, logits = naive.blobs(tiny.IMAGES, tiny.CLASSES, seed)
     expected = naive.transport_labels(features, naive.softmax(logits), rule=rule)
     assert expected != naive.predictions(logits)
-    assert refreshed(TransportLabels(vote=rule), features, logits) == expected
+    labeller = TransportLabels(vote=rule, features="bottleneck", clusters_per_class=4, epsilon=0.05)
+    assert refreshed(labeller, features, logits) == expected
 
 
 def test_a_head_fitted_on_a_sample_labels_every_image(monkeypatch):
@@ -53,10 +56,10 @@ def test_a_head_fitted_on_a_sample_labels_every_image(monkeypatch):
     logits = 2 * features
     logits[5] = torch.tensor([1, 1.1, 0, 0])
     assert refreshed(TransportLabels(sample_size=32), features, logits) == truth.tolist()
-    assert shapes == {(32, 4 * tiny.CLASSES)}
+    assert shapes == {(32, 6 * tiny.CLASSES)}
 
 
-@pytest.mark.parametrize("kind", [PseudoLabels, CentroidLabels, Prototypes, TransportLabels])
+@pytest.mark.parametrize("kind", [PseudoLabels, CentroidLabels, Prototypes, partial(TransportLabels, vote="product")])
 def test_a_partial_set_gives_no_image_to_a_rarely_predicted_class(kind):
     truth = torch.tensor([0] * 19 + [1] * 10 + [3] * 19)
     features = torch.eye(tiny.CLASSES)[truth] + 0.05 * naive.randn(tiny.IMAGES, tiny.CLASSES)
@@ -65,3 +68,13 @@ def test_a_partial_set_gives_no_image_to_a_rarely_predicted_class(kind):
     labels = labeller.labels.tolist()
     assert set(labels) == {0, 3}
     assert labels[:19] + labels[29:] == [0] * 19 + [3] * 19
+
+
+def test_the_vote_through_the_plan_keeps_a_small_class_of_a_partial_set_and_drops_stray_predictions():
+    truth = torch.tensor([0] * 19 + [1] * 10 + [3] * 19)
+    features = torch.eye(tiny.CLASSES)[truth] + 0.05 * naive.randn(tiny.IMAGES, tiny.CLASSES)
+    logits = 5 * features
+    logits[[0, 30, 31], 2] = 6
+    target, labeller = tiny.target(features, logits, setting="partial"), TransportLabels()
+    labeller.refresh(tiny.census_of(target).fill(target))
+    assert labeller.labels.equal(truth)

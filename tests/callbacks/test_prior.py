@@ -15,7 +15,7 @@ from tests.toy_guide import toy_guide
 
 @pytest.fixture(autouse=True)
 def mild_shift(monkeypatch):
-    monkeypatch.setattr("sfda_lightning.fit.target_pass._renormalised", lambda *_: None)
+    monkeypatch.setattr("sfda_lightning.fit.passes.renormalised", lambda *_: None)
 
 
 def blobs(sizes, mistakes, seed=0):

@@ -146,14 +146,21 @@ def contrast(positive, negatives, temperature):
 # EBPR
 
 
-def nt_xent(first, second, temperature):
-    z, count = [unit(feature) for feature in (*first, *second)], len(first)
+def nt_xent(first, second, temperature, scale=unit):
+    z, count = [scale(feature) for feature in (*first, *second)], len(first)
     losses = []
     for i in range(2 * count):
         twin = (i + count) % (2 * count)
         others = [z[i] @ z[k] for k in range(2 * count) if k not in (i, twin)]
         losses.append(contrast(z[i] @ z[twin], others, temperature))
     return mean(losses)
+
+
+def whitened(features):
+    centred = features - mean(features)
+    _, spreads, axes = torch.linalg.svd(centred, full_matrices=False)
+    kept = [(axis, spread) for axis, spread in zip(axes[:128], spreads[:128], strict=True) if spread > 1e-3]
+    return torch.stack([unit(torch.stack([row @ axis / spread**0.25 for axis, spread in kept])) for row in centred])
 
 
 def starting_rows(f, p, classes, per_class=4):
@@ -187,8 +194,12 @@ def sinkhorn(costs, masses, epsilon, balance):
     raise AssertionError("Sinkhorn did not converge")
 
 
-def clusters(f, rows, masses=None, epsilon=0.05, balance=0.05, rounds=3, others=None):
-    """Each image's cluster or, given `others`, theirs under the rows and scalings that `f` fitted."""
+def clusters(f, rows, masses=None, **options):
+    return predictions(plan_rows(f, rows, masses, **options))
+
+
+def plan_rows(f, rows, masses=None, epsilon=0.05, balance=0.05, rounds=3, others=None):
+    """Each image's row of the plan or, given `others`, theirs under the rows and scalings that `f` fitted."""
     masses = ZERO + torch.ones(len(rows)) / len(rows) if masses is None else masses
     moved = rows
     for _ in range(rounds):
@@ -197,14 +208,34 @@ def clusters(f, rows, masses=None, epsilon=0.05, balance=0.05, rounds=3, others=
         joined = predictions(plan)
         members = [[f[i] for i in range(len(f)) if joined[i] == j] for j in range(len(rows))]
         moved = torch.stack([unit(mean(group)) if group else rows[j] for j, group in enumerate(members)])
-    if others is None:
-        return joined
-    return predictions((-cost(others, rows, epsilon, energies(f, rows, epsilon).mean()) / epsilon).exp() * scalings)
+    if others is not None:
+        plan = (-cost(others, rows, epsilon, energies(f, rows, epsilon).mean()) / epsilon).exp() * scalings
+    return plan / plan.sum(1, keepdim=True)
 
 
-def rebalanced(p):
-    average = mean(p)
-    return torch.stack([row / average / (row / average).sum() for row in p])
+def rebalanced(p, prior=1, times=1):
+    for _ in range(times):
+        factors = prior / mean(p)
+        p = torch.stack([row * factors / (row * factors).sum() for row in p])
+    return p
+
+
+def vote_through(a, p, prior=1, hops=3):
+    votes = own = rebalanced(p, prior, 5)
+    for _ in range(hops):
+        by_cluster = [
+            sum(share * vote for share, vote in zip(column, votes, strict=True)) / column.sum() for column in a.T
+        ]
+        heard = [sum(share * vote for share, vote in zip(row, by_cluster, strict=True)) for row in a]
+        votes = rebalanced(0.75 * torch.stack(heard) + 0.25 * own, prior, 5)
+    return votes
+
+
+def plan_votes(f, p, partial=False, per_class=6, hops=3, **transport):
+    prior = mean(p) ** 2 if partial else torch.ones(p.shape[1]).double()
+    masses = (prior / prior.sum() / per_class).repeat_interleave(per_class)
+    rows = starting_rows(f, p, range(p.shape[1]), per_class)
+    return vote_through(plan_rows(f, rows, masses, **transport), p, prior, hops)
 
 
 def vote(q, joined, rule="product"):
@@ -233,15 +264,22 @@ def transport_labels(features, p, classes=None, per_class=4, rule="product", **t
 class Thresholds:
     """AET, over successive refreshes."""
 
-    def __init__(self, momentum=0.5):
-        self.momentum, self.overall, self.by_class = momentum, None, None
+    def __init__(self, momentum=0.5, scale=0.85, class_energy="images"):
+        self.momentum, self.scale, self.class_energy = momentum, scale, class_energy
+        self.overall = self.by_class = None
+
+    def of_classes(self, logits, e, labels):
+        if self.class_energy == "logits":
+            return [lse(column) for column in logits.T]
+        return [mean([e[i] for i, it in enumerate(labels) if it == k] or e) for k in range(logits.shape[1])]
 
     def reliable(self, logits, labels):
         logits = logits - logits.mean()
         e = [lse(row) for row in logits]
-        overall, by_class = mean(e), torch.stack([lse(column) for column in logits.T])
+        overall, by_class = mean(e), torch.stack(self.of_classes(logits, e, labels))
         if self.overall is not None:
             overall = self.momentum * self.overall + (1 - self.momentum) * overall
             by_class = self.momentum * self.by_class + (1 - self.momentum) * by_class
         self.overall, self.by_class = overall, by_class
-        return [k is not None and bool(e[i] > overall * by_class[k] / max(by_class)) for i, k in enumerate(labels)]
+        thresholds = self.scale * overall * by_class / max(by_class)
+        return [k is not None and bool(e[i] > thresholds[k]) for i, k in enumerate(labels)]

@@ -123,3 +123,26 @@ def test_votes(rule):
     clusters, before = torch.arange(len(q)) % 7, q.clone()
     assert transport.vote(q, clusters, rule).tolist() == naive.vote(before, clusters.tolist(), rule)
     assert_close(q, before)
+
+
+@seeds
+def test_whitening_keeps_the_angles_of_the_exact_axes(seed):
+    f, _, _ = problem(seed)
+    found, expected = transport.whitened(f.float(), f.float()), naive.whitened(f).float()
+    assert_close(found @ found.T, expected @ expected.T, atol=1e-4, rtol=0)
+
+
+def test_whitening_survives_images_that_are_all_alike():
+    assert transport.whitened(torch.ones(5, 3).half(), torch.ones(5, 3).half()).isfinite().all()
+
+
+@seeds
+@pytest.mark.parametrize("hops", [1, 3])
+def test_the_vote_through_the_plan(seed, hops, monkeypatch):
+    monkeypatch.setattr(transport, "CHUNK", 7)
+    (f, p, rows), prior = problem(seed), torch.tensor([0.5, 0.3, 0.2])
+    fitted = transport.transport_plan(f.float(), rows.float(), EQUAL.float())
+    found = transport.vote_through_plan(p.float(), f.float(), torch.arange(len(f)), fitted, prior, hops)
+    assert_close(
+        found.double(), naive.vote_through(naive.plan_rows(f, rows), p, prior.double(), hops), atol=1e-3, rtol=0
+    )

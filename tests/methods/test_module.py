@@ -135,7 +135,7 @@ def test_a_reused_trainer_keeps_the_first_checkpoint_and_gives_each_method_its_l
         (SHOT, {}, {"lr": 0.01, "weight_decay": 0.001, "label_weight": 0.3, "refresh_every": 3}),
         (CRCo, {}, {"lr": 0.03, "decay_power": 0.0, "confidence": 0.95}),
         (CRCo, {"optimizer": "adam"}, {"lr": 0.01, "weight_decay": 0.0, "decay_power": 0.75}),
-        (EBPR, {"optimizer": lambda groups: torch.optim.AdamW(groups, 3e-4)}, {"lr": 3e-4, "balance": 0.05}),
+        (EBPR, {"optimizer": lambda groups: torch.optim.AdamW(groups, 3e-4)}, {"lr": 3e-4, "balance": 0.06}),
     ],
 )
 def test_a_logger_gets_the_settings_as_they_were_resolved(tmp_path, kind, options, expected):

@@ -69,7 +69,7 @@ def test_the_default_optimiser(kind):
         *model.bottleneck.parameters(),
         *list(model.head.parameters()) * (kind is SourceModel),
     }
-    for group, rate in zip((backbone, rest), (3e-3, 3e-2) if kind is CRCo else (1e-3, 1e-2), strict=True):
+    for group, rate in zip((backbone, rest), (3e-3, 3e-2) if kind in (CRCo, EBPR) else (1e-3, 1e-2), strict=True):
         assert group["initial_lr"] == pytest.approx(rate)
         assert group["lr"] == pytest.approx(rate if kind is CRCo else rate * 11**-0.75)
         assert (group["momentum"], group["nesterov"], group["weight_decay"]) == (0.9, True, 1e-3)

@@ -109,6 +109,7 @@ class Record:
     """One step, in float64 on the CPU. `target` is every image's eval-mode outputs under the step's first weights."""
 
     target: Outputs
+    encoded: torch.Tensor  # the backbone's features of that pass
     indices: list = field(default_factory=list)
     student: dict = field(default_factory=dict)
     teacher: dict = field(default_factory=dict)
@@ -160,9 +161,11 @@ class Recorder(Callback):
     @torch.no_grad()
     def on_train_batch_start(self, trainer, method, *_):
         network = method.model.eval()
-        features = network.features(centre_crops().to(method.device))
+        encoded = []
+        with network.bottleneck.register_forward_pre_hook(lambda _, inputs: encoded.extend(inputs)):
+            features = network.features(centre_crops().to(method.device))
         columns = (column.cpu().double() for column in (features, network.classify(features)))
-        self.records.append(Record(Outputs(torch.arange(IMAGES), *columns)))
+        self.records.append(Record(Outputs(torch.arange(IMAGES), *columns), encoded[0].cpu()))
         network.train()
 
     def on_train_batch_end(self, trainer, method, *_):

@@ -9,10 +9,11 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from sfda_lightning import SHOT, Classifier
+from sfda_lightning import EBPR, SHOT, Classifier
 from sfda_lightning.callbacks import Guide
 from sfda_lightning.data import ImageFolderDataModule
 from sfda_lightning.experiments import Runner, Table
+from sfda_lightning.methods import released
 from sfda_lightning.recipes import Recipe
 from sfda_lightning.testing.toys import differing, quiet_trainer
 from tests.stored import scenes
@@ -52,7 +53,7 @@ def test_a_checkpoint_opens(name):
 
 @pytest.mark.parametrize("name", scenes.METHODS)
 def test_a_checkpoint_resumes_to_the_same_end(name, tmp_path):
-    method = resume(name, tmp_path, rejection="two-means")
+    method = resume(name, tmp_path, rejection="two-means", **released.DEFAULTS.get(name.upper(), {}))
     # An absent class no longer takes part in the loss, and a guide's features now give other labels.
     tolerance = {"shot-listed": 1e-3, "shot-guided": 5e-3}.get(name, 1e-5)
     weights = method.model.state_dict()
@@ -60,6 +61,26 @@ def test_a_checkpoint_resumes_to_the_same_end(name, tmp_path):
     torch.testing.assert_close(
         dict(weights), {key: EXPECTED[f"{name}/{key}"] for key in weights}, atol=tolerance, rtol=1e-4
     )
+
+
+def test_ebpr_is_loaded_with_the_defaults_that_it_ran_with(tmp_path):
+    method = EBPR.load_from_checkpoint(STORED / "ebpr.ckpt", module=scenes.network(), views=scenes.CentreViews())
+    data = ImageFolderDataModule(scenes.write_images(tmp_path), batch_size=8)
+    quiet_trainer(max_epochs=scenes.EPOCHS).fit(method, data, ckpt_path=STORED / "ebpr.ckpt")
+    weights = dict(method.model.state_dict())
+    torch.testing.assert_close(weights, {key: EXPECTED[f"ebpr/{key}"] for key in weights}, atol=1e-5, rtol=1e-4)
+    assert method.settings["lr"] == 0.01
+
+
+def test_ebpr_resumes_under_todays_defaults(tmp_path):
+    method = resume("ebpr", tmp_path)
+    assert [epoch["step"] for epoch in method.history.epochs] == [3, 6] and method.labels.votes is not None
+
+
+def test_the_old_defaults_name_ebprs_old_record_and_todays_name_another():
+    runs = Recipe.load("office31-small").runs(["A:W"], ["ebpr-0.1", "ebpr"], precision="bf16-mixed")
+    old, new = (run.key for run in runs.values())
+    assert old == "756925fcb5c2" != new  # as that release named it
 
 
 def test_a_guided_checkpoint_resumes_under_todays_default_guide(tmp_path):
