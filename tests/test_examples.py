@@ -30,7 +30,7 @@ def test_the_quickstart(tmp_path, monkeypatch, capsys):
     run_script(monkeypatch, "quickstart.py", "--out", tmp_path)
     before, after = map(float, re.findall(r"adaptation: ([\d.]+)%", capsys.readouterr().out))
     assert after > before + 20
-    assert {path.name for path in tmp_path.iterdir()} == {"change.png", "report.html"}
+    assert {path.name for path in tmp_path.iterdir()} >= {"change.png", "report.html", "model.safetensors"}
 
 
 def test_the_cli_config_on_two_processes_and_its_checkpoint(tmp_path, write_photos, monkeypatch):
