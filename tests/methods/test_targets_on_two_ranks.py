@@ -21,7 +21,7 @@ CASES = [
     (EBPR, "uneven", {}),
     (SHOT, "open", {"setting": "open", "rejection": "two-means"}),
     (partial(guided, Consensus), "uneven", {}),
-    (EBPR, "open", {"setting": "open", "prior": "uniform"}),
+    (EBPR, "open", {"setting": "open", "rejection": "two-means", "prior": "uniform"}),
 ]
 DDP = {"strategy": "ddp", "devices": 2}
 
