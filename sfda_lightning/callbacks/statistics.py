@@ -48,7 +48,7 @@ class FixedStatistics(Reader):
 class TargetStatistics(FixedStatistics):
     """Where the source's statistics need not stay, replaces them by the target's before the first labels are used."""
 
-    _replace = False
+    passive = _replace = False
 
     def refresh(self, target: Target, method: Any = None) -> None:
         self._replace = False

@@ -17,6 +17,7 @@ from sfda_lightning.target import Target
 
 Features = Literal["backbone", "bottleneck"]
 LEAST_REFRESHES = 10  # a run of very few epochs relabels within them
+FAINTEST = 1e-6  # a class with less of the mean prediction would underflow in the transport
 
 
 class TransportLabels(PseudoLabels):
@@ -67,7 +68,8 @@ class TransportLabels(PseudoLabels):
             return super().label(target)
         if self.vote == "plan" and (target.assumptions.setting, target.assumptions.prior) == ("partial", "uniform"):
             # A class dropped for a low count would never return, so the common classes outgrow the rare ones instead.
-            target = replace(target, prior=F.normalize(target.probabilities.mean(0).square(), p=1, dim=0))
+            shares = F.threshold(target.probabilities.mean(0), FAINTEST, 0).square()
+            target = replace(target, prior=shares / shares.sum())
         generator, probabilities = torch.Generator().manual_seed(target.seed), target.probabilities
         sample = torch.randperm(len(probabilities), generator=generator)[: self.sample_size].sort().values
         features = self._features(target, sample)

@@ -27,7 +27,7 @@ def check_classes(task: str, source: list[str], target: list[str], setting: str)
 
 def check_module(module: ClassifierModule) -> None:
     """What a module would refuse only once its fit starts."""
-    for name in ("lr", "weight_decay", "backbone_factor"):
+    for name in ("lr", "weight_decay", "backbone_factor", "decay_rate"):
         check_positive(**{name: getattr(module, name) or None})  # 0 is allowed
     roles = {state.role for state in module.configure_callbacks()}
     if "guide" in roles:

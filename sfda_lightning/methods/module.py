@@ -8,6 +8,7 @@ from typing import Any, Self, get_args
 
 import numpy as np
 import torch
+from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor, nn
 
 from sfda_lightning import internals
@@ -276,9 +277,18 @@ class ClassifierModule(internals.HookedModule):
         if self.attached_trainer is not None and self.trainer.state.fn == "fit":
             if saved["format_version"] == 1:
                 saved = checkpoints.as_format_2(checkpoint, self.model.absent, self.data)
+                self._warn_of_new_defaults(released.unsaid(type(self), checkpoint["hyper_parameters"]))
             checkpoints.refuse_other_run(saved, self._run_description())
             self._reset_states()  # this Trainer may hold what a later step left, and the callbacks are restored next
         self.seed, self.fitted_images = saved["seed"], saved["images"]
+
+    def _warn_of_new_defaults(self, old: dict[str, Any]) -> None:
+        settings = self.settings
+        if changed := {name: value for name, value in old.items() if settings.get(name) != value}:
+            rank_zero_warn(
+                f"This run began with {changed}. It keeps its rates, and takes this method's other settings. "
+                f"To keep them all, make the method with `{type(self).__name__}.load_from_checkpoint(path)`."
+            )
 
     @classmethod
     def load_from_checkpoint(  # type: ignore[override]
@@ -292,8 +302,8 @@ class ClassifierModule(internals.HookedModule):
         arguments = checkpoints.revived(
             {name: stored[name] for name in saved["arguments"] if name in stored.keys() - options}
         )
-        if saved["format_version"] == 1:
-            arguments |= released.unsaid(saved["method"], stored)
+        if saved["format_version"] == 1 and inspect.getfullargspec(cls).varkw:  # a subclass may pass none on
+            arguments |= released.unsaid(cls, stored)
         if "model" not in options:
             options["model"] = Classifier.from_description(saved["classifier"], module)
         loaded = cls(**arguments | options)

@@ -18,16 +18,20 @@ DEFAULTS: dict[str, dict[str, Any]] = {
 }
 
 
-def unsaid(method: str, stored: dict[str, Any]) -> dict[str, Any]:
+def unsaid(method: type, stored: dict[str, Any]) -> dict[str, Any]:
     """The arguments that a run of 0.1.0 had, and that are missing or None among its `stored` ones."""
-    found = {name: value for name, value in DEFAULTS.get(method, {}).items() if stored.get(name) is None}
-    return {name: value for name, value in found.items() if name != "lr" or stored.get("optimizer") == "sgd"}
+    unused = {"lr": stored.get("optimizer", "sgd") != "sgd", "clusters_per_class": stored.get("random_clusters")}
+    return {name: it for name, it in _defaults(method).items() if stored.get(name) is None and not unused.get(name)}
 
 
-def as_recorded(method: str, options: dict[str, Any]) -> dict[str, Any]:
+def as_recorded(method: type, options: dict[str, Any]) -> dict[str, Any]:
     """The options as they name a record. Spelling out the old defaults names 0.1.0's, and nothing else can."""
-    if not (old := DEFAULTS.get(method)):
-        return options
-    if old.keys() <= options.keys():
-        return {name: value for name, value in options.items() if name not in old or old[name] != value}
-    return options | {"defaults": 2}
+    if unsaid(method, options):
+        return options | {"defaults": 2}
+    if (old := _defaults(method)) and options.get("optimizer", "sgd") != "sgd":
+        old = old | {"lr": None}  # only SGD's has changed
+    return {name: it for name, it in options.items() if (name, it) not in old.items()}
+
+
+def _defaults(method: type) -> dict[str, Any]:
+    return next((DEFAULTS[kind.__name__] for kind in method.__mro__ if kind.__name__ in DEFAULTS), {})

@@ -20,7 +20,8 @@ from sfda_lightning.recipes.run import BENCHMARKS, Cell, Run, Stage, datamodule_
 from sfda_lightning.recipes.tasks import Task, all_tasks, named
 from sfda_lightning.target.description import Setting as ClassSetting
 
-METRICS = ("accuracy", "mean_class_accuracy", "os", "os_star", "unknown", "hos")
+OPEN_SET_METRICS = ("os", "os_star", "unknown", "hos")
+METRICS = ("accuracy", "mean_class_accuracy", *OPEN_SET_METRICS)
 MODEL_KEYS = sorted({*inspect.signature(Classifier.from_timm).parameters, *TIMM_OPTIONS} - {"classes", "options"})
 UNADAPTED = ("SourceModel", "NamesAlone")  # a row with one of these methods only tests
 ANY_TASK = Task(("source",), "target")  # stands in until a recipe has its trees
@@ -131,6 +132,9 @@ class Recipe:
                 raise ValueError(f"The row {cell.row!r} needs `epochs` or `steps`, unless the command gives them.")
             if "name" not in run.model:
                 raise ValueError("The recipe's [model] needs a `name`, unless the command gives a backbone.")
+        open_set = any(run.target.options.get("setting") == "open" for run in runs.values())
+        if not open_set and (unscored := [metric for metric in self.metrics if metric in OPEN_SET_METRICS]):
+            raise ValueError(f'The metrics {unscored} are those of an open set. Write `setting = "open"`, or others.')
         return runs
 
     def ours(self, rows: Iterable[str], tasks: Iterable[str] | None = None) -> dict[str, dict[str, Any]]:

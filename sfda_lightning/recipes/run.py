@@ -57,6 +57,8 @@ class Stage:
         for length in (epochs, steps):
             if length is not None and (type(length) is not int or length < 1):
                 raise ValueError(f"A length is a whole number of epochs or steps, 1 or more, not {length!r}.")
+        if type(size := data.get("batch_size", 2)) is not int or size == 1:
+            raise ValueError(f"batch_size is a whole number of images, 2 or more, not {size!r}.")
         arguments = _parameters(method)
         for name, value in options.items():
             if name not in arguments:
@@ -95,7 +97,8 @@ class Run:
     def key(self) -> str:
         """Names the run's record. It changes with any setting, and with the code of a user's method or DataModule."""
         code = own_code(self.target.method)
-        target = asdict(self.target) | {"options": released.as_recorded(self.target.method, self.target.options)}
+        options = released.as_recorded(method_class(self.target.method), self.target.options)
+        target = asdict(self.target) | {"options": options}
         return digest(self._described() | {"target": target} | ({"code": code} if code else {}))
 
     @property

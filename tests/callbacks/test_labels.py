@@ -78,3 +78,12 @@ def test_the_vote_through_the_plan_keeps_a_small_class_of_a_partial_set_and_drop
     target, labeller = tiny.target(features, logits, setting="partial"), TransportLabels()
     labeller.refresh(tiny.census_of(target).fill(target))
     assert labeller.labels.equal(truth)
+
+
+@pytest.mark.parametrize("gap", range(10, 110, 6))
+def test_a_partial_set_is_labelled_however_sure_the_model_is(gap):
+    truth = torch.arange(tiny.IMAGES) % 2
+    features = torch.eye(tiny.CLASSES)[truth] + 0.05 * naive.randn(tiny.IMAGES, tiny.CLASSES)
+    labeller = TransportLabels()
+    labeller.refresh(tiny.target(features, 5 * features - gap * torch.tensor([0, 0, 1, 1]), setting="partial"))
+    assert labeller.labels.equal(truth)

@@ -71,3 +71,10 @@ def test_an_uneven_target_keeps_the_sources_statistics():
     method = tiny.build(EBPR, prior={"a": 50, "b": 1, "c": 1, "d": 1})
     before = method.model.encoder.bn1.running_mean.clone()
     assert tiny.fit(method, 2).model.encoder.bn1.running_mean.cpu().equal(before)
+
+
+def test_a_method_without_labels_takes_them_too():
+    method = shifted(label_weight=0)
+    expected = under_own_statistics(method.model).encoder.bn1.running_mean
+    tiny.fit(method, 1, datamodule=tiny.data(batch_size=ALL_AT_ONCE))
+    assert_close(method.model.encoder.bn1.running_mean.cpu(), expected, atol=0.05, rtol=0)

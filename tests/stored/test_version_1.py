@@ -72,8 +72,14 @@ def test_ebpr_is_loaded_with_the_defaults_that_it_ran_with(tmp_path):
     assert method.settings["lr"] == 0.01
 
 
+def test_a_subclass_of_ebpr_is_loaded_with_them_too():
+    loaded = type("Mine", (EBPR,), {}).load_from_checkpoint(STORED / "ebpr.ckpt", module=scenes.network())
+    assert (loaded.contrast, loaded.labels.vote, loaded.threshold.scale) == ("hard", "product", 1)
+
+
 def test_ebpr_resumes_under_todays_defaults(tmp_path):
-    method = resume("ebpr", tmp_path)
+    with pytest.warns(UserWarning, match="began with .*'vote': 'product'"):
+        method = resume("ebpr", tmp_path)
     assert [epoch["step"] for epoch in method.history.epochs] == [3, 6] and method.labels.votes is not None
 
 
