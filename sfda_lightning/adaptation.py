@@ -66,7 +66,7 @@ def adapt(
             these. They teach, except those whose use is "check", on which the verdict rests.
         method: A method's class. None is `Consensus`, or `SHOT` if there is neither a guide nor a label that teaches.
         guide: The frozen model that helps decide the labels, or None for none. It is downloaded at its first use.
-            A method without pseudo-labels does not use it.
+            A method without pseudo-labels does not use it. Given by name, its embeddings are kept for the next call.
         epochs: Passes over the images. None is 5 at most, or for `Consensus` 10, and more on a small set.
         batch_size: Over all the devices. None is the DataModule's or DataLoader's, or else 32 for `Consensus` and 64.
         num_workers: Loader processes for each device. None is the DataModule's or DataLoader's, or else 0.
@@ -86,6 +86,7 @@ def adapt(
     data, callbacks = _datamodule(images, source, batch_size, num_workers), as_list(given.get("callbacks"))
     # Files are read once, as this very run may replace them. A method may bring a setting of its own.
     found = _labels(labels, reader(data, source.classes, method is not None or options.get("setting") == "open"))
+    guide = Guide(guide, cache=True) if isinstance(guide, str | Path) else guide
     teaches = bool(that_teach(found))
     kind = method or (Consensus if teaches or guide is not None else SHOT)
     check_spelling(options, kind, beside=adapt, elsewhere={"trainer_options": L.Trainer})

@@ -1,4 +1,5 @@
 import os
+from uuid import uuid4
 
 os.environ |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1"}
 
@@ -9,6 +10,12 @@ import pytest
 def no_bf16(monkeypatch):
     """So that every test takes the same path on any processor."""
     monkeypatch.setattr("torch.cpu._is_avx512_bf16_supported", lambda: False)
+
+
+@pytest.fixture(autouse=True)
+def own_cache(monkeypatch, tmp_path_factory):
+    """So that no test reads a guide's embeddings from another, or leaves any in the user's folder."""
+    monkeypatch.setenv("TORCH_HOME", str(tmp_path_factory.getbasetemp() / uuid4().hex))
 
 
 @pytest.fixture(autouse=True, scope="session")

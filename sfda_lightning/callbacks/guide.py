@@ -32,6 +32,7 @@ class Guide(Reader):
         image_size: The size that a timm model sees, whatever the adapting model's. None is 224.
         weights: A file of a timm model's weights, in place of a download.
         cache: A folder in which embeddings are kept for later runs on the same images, or on some of them.
+            True is one that all runs share, which holds at most 1 GB.
     """
 
     role = "guide"
@@ -49,7 +50,7 @@ class Guide(Reader):
         name: str | Path | GuideModel | None = None,
         image_size: int | None = None,
         weights: str | Path | None = None,
-        cache: str | Path | None = None,
+        cache: str | Path | bool | None = None,
     ) -> None:
         super().__init__()
         for_timm, self._cache = bool(image_size or weights), EmbeddingCache(cache)

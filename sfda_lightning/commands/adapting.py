@@ -81,7 +81,8 @@ def _guide(args: Namespace) -> Guide | None:
         return None
     if args.guide_weights and not args.guide_weights.is_file():
         raise FileNotFoundError(f"There is no file {args.guide_weights}.")
-    guide = Guide(args.guide, weights=args.guide_weights, cache=args.guide_cache)
+    cache = False if str(args.guide_cache).lower() == "none" else args.guide_cache or True
+    guide = Guide(args.guide, weights=args.guide_weights, cache=cache)
     if isinstance(guide.model, ImageTextGuide):
         quiet_transformers()
     return guide

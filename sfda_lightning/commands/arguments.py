@@ -114,7 +114,9 @@ def _adapt(parser: Parser) -> None:
     add("--method", type=_method, help=f"{names} or module:Class (default: consensus, or shot with no guide or labels)")
     add("--guide", metavar="NAME", help="a CLIP-like model of transformers, a timm encoder or none (default: SigLIP 2)")
     add("--guide-weights", type=path, metavar="FILE", help="a timm guide's weights, in place of a download")
-    add("--guide-cache", type=path, metavar="FOLDER", help="keep the guide's embeddings there for the next run")
+    add(
+        "--guide-cache", type=path, metavar="FOLDER", help="for the guide's embeddings, or none (default: a shared one)"
+    )
     add("--epochs", type=at_least(1), metavar="N", help="(default: 10 or more for consensus, else 5)")
     add("--lr", type=rate, metavar="RATE", help="(default: 0.03)")
     add("--seed", type=at_least(0), metavar="N", help="(default: 0)")

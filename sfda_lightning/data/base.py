@@ -204,7 +204,8 @@ class DomainDataModule(LightningDataModule):
         """One ordered pass over all the training images: the model's, or decoded afresh for another encoder."""
         if preprocessing is None:
             return self._ordered_loader(self._domain.training)
-        uncached = ImageCache(self._bound_cache.sources, self._bound_cache.read, preprocessing, budget=0)
+        bound = self._bound_cache
+        uncached = ImageCache(bound.sources, bound.read, preprocessing, budget=0, threads=bound.threads)
         images = self._images(self._domain.training, uncached)
         return ordered_loader(images, self.batch_size, self.num_workers, self._trainer)
 

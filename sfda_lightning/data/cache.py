@@ -48,11 +48,14 @@ class ImageCache:
 
     def __getitem__(self, rows: Sequence[int]) -> Tensor:
         images = np.empty((len(rows), *self.preprocessing.resize_shape, 3), np.uint8)
+        missing = [at for at, row in enumerate(rows) if not self.stored[row]]
+        with ThreadPoolExecutor(self.threads) as pool:  # it starts no thread unless it is used
+            decode = pool.map if self.threads > 1 and len(missing) > 1 else map
+            for at, pixels in zip(missing, decode(self._decode, [rows[at] for at in missing]), strict=True):
+                images[at] = pixels
         for image, row in zip(images, rows, strict=True):
             if self.stored[row]:
                 _read_at(self._descriptor, image, row * self.row_bytes)
-            else:
-                image[:] = self._decode(row)
         return torch.from_numpy(images).permute(0, 3, 1, 2)
 
     def fill(self, rows: np.ndarray, trainer: Trainer) -> None:

@@ -19,21 +19,29 @@ from sfda_lightning.identity import identity
 from sfda_lightning.target import GuideModel
 from sfda_lightning.views import Views
 
+SHARED_BYTES = 2**30
 log = logging.getLogger(__name__)
 
 
 class EmbeddingCache:
-    """Keeps the latest embeddings in memory, and all of them in `folder`, if there is one."""
+    """Keeps the latest embeddings in memory, and all of them in `folder`, if there is one.
 
-    def __init__(self, folder: str | Path | None) -> None:
-        self.folder = Path(folder) if folder else None
+    True is a folder beside torch's downloads, which keeps the newest `SHARED_BYTES`.
+    """
+
+    def __init__(self, folder: str | Path | bool | None) -> None:
+        self.shared = folder is True
+        self.folder = (
+            Path(torch.hub.get_dir(), "sfda_lightning") if folder is True else Path(folder) if folder else None
+        )
         self._latest: dict[str, Tensor] = {}
 
     def embeddings(self, guide: GuideModel, data: DomainDataModule, trainer: Trainer) -> Tensor:
         """From any earlier pass that covered all the training images, or else from a new one."""
         arguments = guide.describe()
-        folders = [Path(it) for it in arguments.values() if isinstance(it, str) and it and Path(it).is_dir()]
-        stamps = sorted((file.name, file.stat().st_mtime_ns) for folder in folders for file in folder.iterdir())
+        paths = [Path(it) for it in arguments.values() if isinstance(it, str) and it and Path(it).exists()]
+        weights = [file for path in paths for file in (path.iterdir() if path.is_dir() else [path])]
+        stamps = sorted((file.name, file.stat().st_mtime_ns) for file in weights)
         maker = identity(type(guide), type(guide).embed.__code__, arguments, stamps, trainer.precision)
         keys = torch.tensor([_key((maker, version)) for version in data.versions])
         files = sorted(self.folder.glob(f"guide-{maker}-*.safetensors")) if self.folder else []
@@ -43,6 +51,8 @@ class EmbeddingCache:
             found = {"keys": keys, "embeddings": _embed(guide, data, trainer).cpu()}
             if self.folder and trainer.local_rank == 0:
                 _write(self.folder, found, maker)
+                if self.shared:
+                    _keep_newest(self.folder, SHARED_BYTES)
         self._latest = found
         ordered, rows = found["keys"].sort()
         return found["embeddings"][rows[torch.searchsorted(ordered, keys)]]
@@ -82,6 +92,13 @@ def _write(folder: Path, tensors: dict[str, Tensor], maker: str) -> None:
             temporary.write_bytes(content)
     except OSError as error:
         log.warning("The guide's embeddings are not cached. %s", error)
+
+
+def _keep_newest(folder: Path, budget: int) -> None:
+    with suppress(OSError):  # another run may be doing the same
+        for file in sorted(folder.glob("guide-*"), key=lambda it: -it.stat().st_mtime_ns):
+            if (budget := budget - file.stat().st_size) < 0:
+                file.unlink()
 
 
 def _key(value: object) -> int:

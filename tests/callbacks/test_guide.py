@@ -1,4 +1,6 @@
 import copy
+import os
+from pathlib import Path
 
 import pytest
 import timm
@@ -8,7 +10,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from safetensors.torch import save_file
 from torch.utils.data import TensorDataset
 
-from sfda_lightning import EBPR, SHOT, AaD, Consensus, CRCo, Views
+from sfda_lightning import EBPR, SHOT, AaD, Consensus, CRCo, Views, adapt
 from sfda_lightning.callbacks import Guide, GuideUnavailableError
 from sfda_lightning.data import DatasetDataModule, ImageFolderDataModule, read_image
 from sfda_lightning.models import Preprocessing
@@ -74,6 +76,32 @@ def test_a_damaged_cache_is_made_again(tmp_path, write_photos, damage):
     fit(second, data, max_epochs=1)
     fit(third, data, max_epochs=1)
     assert second.model.shown and not third.model.shown and third.features.equal(first.features)
+
+
+def test_the_shared_cache_keeps_the_newest_embeddings_within_its_budget(monkeypatch):
+    def embeds(seed):
+        return bool(fit(toy_guide(cache=True), toy_data(seed=seed), max_epochs=1).guide.model.shown)
+
+    assert embeds(0)
+    [file] = Path(torch.hub.get_dir(), "sfda_lightning").iterdir()
+    monkeypatch.setattr("sfda_lightning.fit.embeddings.SHARED_BYTES", 2 * file.stat().st_size)
+    assert [embeds(seed) for seed in (0, 1, 2, 1, 2, 0)] == [False, True, True, False, False, True]
+
+
+def test_a_second_adapt_embeds_nothing_unless_the_guides_weights_have_changed(tmp_path, monkeypatch, no_report):
+    shown, weights = [], tmp_path / "weights"
+    monkeypatch.setattr(TimmGuide, "embed", lambda _, images: shown.append(images) or images.mean((2, 3)))
+
+    def embeds(guide):
+        shown.clear()
+        adapt(toy_model(), toy_data(), tmp_path / "out", guide=guide, epochs=1, overwrite=True)
+        return bool(shown)
+
+    assert [embeds("test_resnet"), embeds("test_resnet"), embeds(Guide("test_resnet"))] == [True, False, True]
+    for stamp, expected in [(1, True), (1, False), (2, True)]:
+        weights.touch()
+        os.utime(weights, (stamp, stamp))
+        assert embeds(Guide("test_resnet", weights=weights, cache=True)) == expected
 
 
 class Brightness(MeanColour):
