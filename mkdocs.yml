@@ -65,6 +65,7 @@ nav:
       - stress.md
       - speed.md
   - Reference:
+      - glossary.md
       - limits.md
       - formats.md
       - api/models.md

@@ -62,6 +62,8 @@ def test_each_table_in_the_docs_is_what_its_command_prints(capsys):
     means = [re.findall(r"[\d.]+", re.search(r"\| Mean.*", table)[0]) for _, table in shown[:2]]
     readme = (root / "README.md").read_text(encoding="utf-8")
     chosen = re.findall(r"[\d.]+", re.search(r"\| Mean.*", shown[2][1])[0])[2]
+    _, before, *_, after = re.findall(r"[\d.]+", re.search(r"\| amazon → webcam.*", shown[0][1])[0])
+    assert f"from {before}% to {after}%" in readme
     assert f"those five shifts reach {chosen} " in readme
     assert all(f"| {source} | {names} | {adapted} |" in readme for _, source, names, _, adapted, *_ in means)
 

@@ -201,9 +201,9 @@ def test_open_set_from_an_archive(recipe_file, runner, root, tmp_path, monkeypat
 def test_a_record_made_under_other_defaults_is_refused_and_kept(recipe, runner):
     run = one(recipe, "ebpr-paper")
     record, path = runner().record(run), runner().record_path(run)
-    record["arguments"] |= {"epsilon": 0.1, "since_removed": 1}
+    record["arguments"] |= {"ect_weight": 0.1, "since_removed": 1}
     records.write(path, record)
-    with pytest.raises(ValueError, match=r"when the defaults were \{'epsilon': 0.1\}"):
+    with pytest.raises(ValueError, match=r"when the defaults were \{'ect_weight': 0.1\}"):
         runner().record(run)
     assert records.find(path)[0] == record
 

@@ -15,7 +15,8 @@ from tests.toy_guide import guided
 
 IMAGES, LABELS = toy_images(61, noise=0.1)
 GREY = torch.full_like(IMAGES[:14], 110) + IMAGES[:14].amin(1, keepdim=True) // 4
-TARGETS = {"even": IMAGES, "uneven": IMAGES[LABELS < 2], "open": torch.cat([IMAGES, GREY])}
+# At most 64 images, so that one process and two take BatchNorm's statistics from the same two batches.
+TARGETS = {"even": IMAGES, "uneven": IMAGES[LABELS < 2], "open": torch.cat([IMAGES[:50], GREY])}
 CASES = [
     (EBPR, "even", {"prior": "uniform"}),
     (EBPR, "uneven", {}),
