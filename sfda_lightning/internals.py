@@ -50,8 +50,10 @@ def copies(tensors: list[Tensor]) -> list[Tensor]:
 
 
 def move_towards(tensors: list[Tensor], ends: list[Tensor], shares: list[float]) -> None:
-    """Move each tensor a share of the way to its end, in one operator for all of them."""
-    torch._foreach_lerp_(tensors, ends, shares)
+    """Move each tensor a share of the way to its end, in three operators for all of them. It overwrites `ends`."""
+    torch._foreach_sub_(ends, tensors)
+    torch._foreach_mul_(ends, shares)
+    torch._foreach_add_(tensors, ends)
 
 
 def callbacks(trainer: Trainer) -> list[Callback]:
