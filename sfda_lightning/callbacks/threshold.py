@@ -54,7 +54,8 @@ class EnergyThreshold(Reader):
             sums = sum_by_group(self.energies[:, None], labels, len(possible))[:, 0]
             class_energies = torch.where(counts > 0, sums / counts, global_energy)
         else:
-            class_energies = torch.where(possible, logits.logsumexp(0), logits.logsumexp(0).max())
+            by_class = logits.logsumexp(0)
+            class_energies = torch.where(possible, by_class, by_class.max())
         if self.refreshed_at is not None:
             global_energy = global_energy.lerp(self.global_energy, self.momentum)
             class_energies = class_energies.lerp(self.class_energies, self.momentum)

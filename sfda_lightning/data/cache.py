@@ -6,9 +6,9 @@ import shutil
 import socket
 import tempfile
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from multiprocessing import context, reduction
 from typing import Any
 
@@ -48,11 +48,10 @@ class ImageCache:
 
     def __getitem__(self, rows: Sequence[int]) -> Tensor:
         images = np.empty((len(rows), *self.preprocessing.resize_shape, 3), np.uint8)
-        missing = [at for at, row in enumerate(rows) if not self.stored[row]]
-        with ThreadPoolExecutor(self.threads) as pool:  # it starts no thread unless it is used
-            decode = pool.map if self.threads > 1 and len(missing) > 1 else map
-            for at, pixels in zip(missing, decode(self._decode, [rows[at] for at in missing]), strict=True):
-                images[at] = pixels
+        if missing := [at for at, row in enumerate(rows) if not self.stored[row]]:
+            with self._mapping() as each:
+                for at, pixels in zip(missing, each(self._decode, [rows[at] for at in missing]), strict=True):
+                    images[at] = pixels
         for image, row in zip(images, rows, strict=True):
             if self.stored[row]:
                 _read_at(self._descriptor, image, row * self.row_bytes)
@@ -70,13 +69,10 @@ class ImageCache:
 
         share = rows[neighbours.index(trainer.global_rank) :: len(neighbours)]
         silent = trainer.progress_bar_callback is None or not trainer.is_global_zero
-        pool = ThreadPoolExecutor(self.threads)
-        try:
-            outcomes = (pool.map if self.threads > 1 else map)(self._store, share.tolist())
+        with self._mapping() as each:
+            outcomes = each(self._store, share.tolist())
             bar = tqdm(outcomes, "Decoding", len(share), leave=False, unit="image", disable=silent)
             problems = [problem for problem in bar if problem]
-        finally:
-            pool.shutdown(cancel_futures=True)  # so that Ctrl-C does not wait for the rest
 
         reports = gather_objects((problems, share[self.stored[share]]), trainer)
         if unreadable := {problem for found, _ in reports for problem in found}:
@@ -84,6 +80,15 @@ class ImageCache:
         for rank in neighbours:
             self.stored[reports[rank][1]] = True
         self.checked[rows] = True
+
+    @contextmanager
+    def _mapping(self) -> Iterator[Callable[..., Iterator[Any]]]:
+        """A `map` over as many threads as may decode at once."""
+        pool = ThreadPoolExecutor(self.threads)
+        try:
+            yield pool.map if self.threads > 1 else map
+        finally:
+            pool.shutdown(cancel_futures=True)  # so that Ctrl-C does not wait for the rest
 
     def _open(self, trainer: Trainer, owner: int) -> None:
         with tempfile.NamedTemporaryFile(prefix="sfda-lightning-") as file:
