@@ -21,7 +21,7 @@ from sfda_lightning.files import claimed
 from sfda_lightning.hardware import fast_precision
 from sfda_lightning.jobs import Adaptation, AdaptJob, PredictJob
 from sfda_lightning.methods import SHOT, Consensus, Method
-from sfda_lightning.methods.consensus import FEWEST_STEPS
+from sfda_lightning.methods.consensus import epochs_for
 from sfda_lightning.models import Classifier
 from sfda_lightning.options import check_positive, check_spelling
 from sfda_lightning.resuming import as_list, exit_on_sigterm, guide_of, resumable_trainer, run_name
@@ -32,6 +32,7 @@ from sfda_lightning.workshop import RESULTS, UNFINISHED, Workshop, refuse_replac
 Images = str | Path | Dataset | DataLoader | L.LightningDataModule
 C = TypeVar("C", bound=L.Callback)
 SKIP_IMAGES = {"limit_predict_batches": 1.0, "fast_dev_run": False}  # Trainer options, unless they have these values
+SETS_VALIDATIONS = {"max_epochs", "max_steps", "check_val_every_n_epoch", "val_check_interval"}
 TO_CHECK = " To check that result against these labels, with no training, call `check(out, labels)`."
 log = logging.getLogger(__name__)
 
@@ -67,7 +68,7 @@ def adapt(
         method: A method's class. None is `Consensus`, or `SHOT` if there is neither a guide nor a label that teaches.
         guide: The frozen model that helps decide the labels, or None for none. It is downloaded at its first use.
             A method without pseudo-labels does not use it. Given by name, its embeddings are kept for the next call.
-        epochs: Passes over the images. None is 5 at most, or for `Consensus` 10, and more on a small set.
+        epochs: Passes over the images. None is 5 at most, and for `Consensus` more on a set of under 768.
         batch_size: Over all the devices. None is the DataModule's or DataLoader's, or else 32 for `Consensus` and 64.
         num_workers: Loader processes for each device. None is the DataModule's or DataLoader's, or else 0.
         overwrite: Whether to replace an earlier result in `out`.
@@ -94,6 +95,8 @@ def adapt(
     if teaches and not any(it.requires_grad for it in module.model.head.parameters()):
         # A fixed head would keep the classes where the source model put them.
         module = _method(kind, source, guide, {"train_head": True} | options, callbacks)
+    # Anyone else's code may read each epoch's scores, or change the model outside a step.
+    alone = kind in (Consensus, SHOT) and not (logger or callbacks or given.get("logger"))
     data.bind(module.model, module.setting)
     if found:
         callbacks.append(teaching := GivenLabels(found))
@@ -102,20 +105,22 @@ def adapt(
         data.batch_size = module.default_batch_size
 
     steps = max(1, data.num_images // data.batch_size)
-    epochs = epochs or (
-        max(10, -(-FEWEST_STEPS // steps)) if isinstance(module, Consensus) else min(5, module.default_epochs)
-    )
+    epochs = epochs or (epochs_for(steps) if isinstance(module, Consensus) else min(5, module.default_epochs))
     # Logging a step waits for the device, but a short run should still have a curve.
     defaults = {"max_epochs": epochs, "logger": logger or False, "log_every_n_steps": min(50, steps)}
     settings = _trainer_settings(module.model, defaults | given | {"callbacks": callbacks})
     _callback(settings, LabelFreeScores)
     guard = _callback(settings, CollapseGuard)
     workshop = Workshop(out, run_name(module, data, settings), overwrite)
+    if alone and kind is Consensus and guide is not None and SETS_VALIDATIONS.isdisjoint(given):
+        # The labels are fixed, so a pass before the last epoch would only draw a curve.
+        module.target_pass.reviews_each_epoch, settings["check_val_every_n_epoch"] = False, epochs
     trainer = resumable_trainer(workshop.checkpoint, **settings)
     with _claims(results, trainer):
         if (used := guide_of(module, settings)) and not workshop.checkpoint.exists():
             used.model.preprocessing  # noqa: B018 (a guide that cannot be had says so before any work)
-        result = AdaptJob(trainer, module, data, workshop, guard, logger, upload_images).launch()
+        reuses_passes = alone and data.paths == data.training_paths
+        result = AdaptJob(trainer, module, data, workshop, guard, logger, upload_images, reuses_passes).launch()
     for note in result.notes if trainer.is_global_zero else ():
         log.warning(note)
     return result
@@ -142,7 +147,8 @@ def predict(
     _refuse_replacing_source(model, [out])
     refuse_replacing([out], overwrite)
     module = Method(_classifier(model), setting="open" if open_set else "closed")
-    data = _datamodule(images, None, batch_size, num_workers)
+    data = copy.copy(_datamodule(images, None, batch_size, num_workers))
+    data.streams = True
     defaults = {"logger": False, "enable_checkpointing": False}
     trainer = L.Trainer(**_trainer_settings(module.model, defaults | (trainer_options or {})))
     with _claims([out], trainer):

@@ -19,9 +19,13 @@ from sfda_lightning.methods import Method
 from sfda_lightning.models import Classifier
 from sfda_lightning.outputs import Outputs
 from sfda_lightning.reporting import Report, Verdict, write_predictions
+from sfda_lightning.reporting.predictions import COLUMNS, prediction_rows
 from sfda_lightning.resuming import fit_or_resume
 from sfda_lightning.rounds import reader, rows_of, spare_labels, that_teach, write_labels
+from sfda_lightning.spreadsheets import write_csv
 from sfda_lightning.workshop import LABELS_USED, MODEL, PREDICTIONS, REPORT, TO_LABEL, Workshop, refuse_replacing
+
+SKIPPED = "The Trainer did not predict every image. Check trainer_options and their callbacks."
 
 
 @dataclass(frozen=True)
@@ -63,22 +67,15 @@ class Job:
         self.module.eval()
         return result
 
-    def outputs(self) -> Outputs:
+    def predict(self, **options: Any) -> Any:
         with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", ".*does not have many workers")  # images are decoded ahead, in threads
-            batches: Any = self.trainer.predict(self.module, self.data)
-        if not batches or not (outputs := Outputs.join(batches)).indices.equal(torch.arange(len(self.data.paths))):
-            raise ValueError("The Trainer did not predict every image. Check trainer_options and their callbacks.")
-        return outputs
+            warnings.filterwarnings("ignore", ".*does not have many workers")  # images are decoded in threads
+            return self.trainer.predict(self.module, self.data, **options)
 
-    def write_predictions(self, file: Path, outputs: Outputs, before: Outputs | None = None, **options: Any) -> None:
-        paths, classes, open_set = self.data.paths, self.module.model.classes, self.module.open_set
-        # A Dataset's rows stay in its own order: its paths are numbers, and users zip the two.
-        order = sorted(range(len(paths)), key=paths.__getitem__ if self.data.files else int)
-        earlier = None if before is None else before.logits[order]
-        write_predictions(
-            file, [paths[at] for at in order], outputs.logits[order], classes, open_set, earlier, **options
-        )
+    def order(self) -> list[int]:
+        """That of a file's rows. A Dataset's stay in its own: its paths are numbers, and users zip the two."""
+        paths = self.data.paths
+        return sorted(range(len(paths)), key=paths.__getitem__ if self.data.files else int)
 
 
 def _run_apart(job: Job, file: Path) -> None:
@@ -88,16 +85,30 @@ def _run_apart(job: Job, file: Path) -> None:
         torch.save((result, job.module.state_dict(), states), file)
 
 
+class _Rows(L.Callback):
+    """Turns each batch into rows of the file, so that no features or logits pile up."""
+
+    def __init__(self, paths: list[str]) -> None:
+        self.paths, self.rows = paths, list[tuple[str, ...]]()
+
+    def on_predict_batch_end(self, trainer: L.Trainer, pl_module: Any, outputs: Outputs, *_: Any, **__: Any) -> None:
+        paths = [self.paths[at] for at in outputs.indices.tolist()]
+        self.rows += prediction_rows(paths, outputs.logits, pl_module.model.classes, pl_module.open_set)
+
+
 @dataclass
 class PredictJob(Job):
     file: Path
     overwrite: bool
 
     def run(self) -> None:
-        outputs = self.outputs()
+        internals.callbacks(self.trainer).append(made := _Rows(self.data.paths))
+        self.predict(return_predictions=False)
+        if [row[0] for row in made.rows] != made.paths:
+            raise ValueError(SKIPPED)
         if self.trainer.is_global_zero:
             refuse_replacing([self.file], self.overwrite)  # it may have appeared meanwhile
-            self.write_predictions(self.file, outputs)
+            write_csv(self.file, [COLUMNS, *(made.rows[at] for at in self.order())])
         self.trainer.strategy.barrier()
 
 
@@ -107,20 +118,35 @@ class AdaptJob(Job):
     guard: CollapseGuard
     logger: Logger | None
     upload_images: bool
+    reuses_passes: bool  # whether the fit's first and last pass are what predicting before and after it would give
 
     def launch(self) -> Adaptation:
         return Adaptation(self.module, self.data.paths, *super().launch())
 
     def run(self) -> tuple[Outputs, Outputs, list[str], Verdict]:
-        self.before = self.outputs()
+        before = None if self.reuses_passes else self._outputs()
         with suppress(NonFiniteError), warnings.catch_warnings():  # the guard has gone back to sound weights
             warnings.filterwarnings("ignore", ".*does not have many workers")
             warnings.filterwarnings("ignore", "Total length of `list`")  # unlabelled images have no validation
             fit_or_resume(self.trainer, self.module, self.data, self.workshop.checkpoint)
-        self.after = self.outputs()
+        self.after = (self.reuses_passes and self.module.target_pass.latest) or self._outputs()
+        scores: Any = self.module.states["scores"]
+        # With no first pass there was no step either.
+        self.before = before or (self.after if scores.refreshed_at is None else scores.source.cpu())
         conclusions: Any = self._deliver() if self.trainer.is_global_zero else None
         notes, verdict = self.trainer.strategy.broadcast(conclusions)  # so the others also wait for the files
         return self.before, self.after, notes, verdict
+
+    def _outputs(self) -> Outputs:
+        batches = self.predict()
+        if not batches or not (outputs := Outputs.join(batches)).indices.equal(torch.arange(len(self.data.paths))):
+            raise ValueError(SKIPPED)
+        return outputs
+
+    def _write_predictions(self, file: Path, taught: dict[str, str]) -> None:
+        paths, order, model = self.data.paths, self.order(), self.module.model
+        after, before = self.after.logits[order], self.before.logits[order]
+        write_predictions(file, [paths[at] for at in order], after, model.classes, self.module.open_set, before, taught)
 
     @cached_property
     def _report(self) -> Report:
@@ -139,7 +165,7 @@ class AdaptJob(Job):
         self.workshop.deliver(
             {
                 MODEL: model.save,
-                PREDICTIONS: lambda file: self.write_predictions(file, self.after, self.before, taught=taught),
+                PREDICTIONS: lambda file: self._write_predictions(file, taught),
                 **({LABELS_USED: lambda file: write_labels(file, rows_of(labels))} if labels else {}),
                 TO_LABEL: lambda file: write_labels(
                     file, [(it.exact_path, "", it.use) for it in self._report.questions]

@@ -26,6 +26,9 @@ class Outputs(NamedTuple):
     def rows(self, selection: Tensor | slice) -> "Outputs":
         return Outputs(*(column[selection] for column in self))
 
+    def cpu(self) -> "Outputs":
+        return Outputs(*(column.detach().cpu() for column in self))
+
     @staticmethod
     def join(batches: Iterable["Outputs"]) -> "Outputs":
         """One `Outputs` from many, such as those that `Trainer.predict` returns."""

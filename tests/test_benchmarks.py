@@ -65,6 +65,16 @@ def test_no_refresh_holds_more_than_a_row_of_features_for_each_image(example, mo
         assert 0 < operations.largest <= images * (scale.WIDTH + 1), name
 
 
+def test_labelling_holds_no_more_than_a_row_of_embeddings_for_each_image(example, monkeypatch):
+    scale, images = example("scale"), 3000
+    monkeypatch.setattr("sfda_lightning.functional.chunks.ROWS", 256)
+    monkeypatch.setattr("sfda_lightning.functional.teaching.SAMPLE", 300)
+    for name, part in scale.labelling(scale.synthetic_target(images, 10)).items():
+        with Operations() as operations:
+            part()
+        assert 0 < operations.largest <= images * (scale.WIDTH + scale.GUIDE_WIDTH), name
+
+
 def test_the_gpu_check_passes_on_the_cpu(example, capsys):
     assert example("check_gpu").main(["--device", "cpu", "--tiny", "--methods", "shot"]) == 0
     printed = capsys.readouterr().out

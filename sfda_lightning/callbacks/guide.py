@@ -76,8 +76,14 @@ class Guide(Reader):
         vars(self).pop("features", None)
         self.reads_names = True
 
+    def must_embed(self, method: Any) -> bool:
+        """Whether neither a checkpoint nor the cache has the images' embeddings. All processes call this together."""
+        return not hasattr(self, "features") and not self._cache.holds(self.model, method.data, method.trainer)
+
     def on_train_start(self, trainer: Trainer, method: Any) -> None:
         if not hasattr(self, "features"):  # a checkpoint brings them
+            if self.reads_names and isinstance(self.model, ImageTextGuide):
+                self._cache.recall_names(self.model, method.assumptions.names, trainer)
             embeddings = self._cache.embeddings(self.model, method.data, trainer)
             self.features = F.normalize(embeddings, dim=1).to(trainer.strategy.root_device)
 

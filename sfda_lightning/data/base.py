@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader
 from sfda_lightning.data.batch import UNLABELLED
 from sfda_lightning.data.cache import Decoder, ImageCache, LabelledImages
 from sfda_lightning.data.contents import THREADS, Content, FileVersion, read_contents, read_unchanged
-from sfda_lightning.data.decoding import read_image, shared_bits
+from sfda_lightning.data.decoding import draft_side, opens, read_image, shared_bits
 from sfda_lightning.data.depth import checked_bits
 from sfda_lightning.data.loaders import TrainingLoader, ordered_loader
 from sfda_lightning.data.names import examples, match_names
@@ -64,6 +64,8 @@ class DomainDataModule(LightningDataModule):
     """
 
     label_advice = ""  # a subclass adds this to the error about a label that the model lacks
+    streams = False  # whether one process predicts without the cache, which only a second pass would need
+    _guides_cache: ImageCache | None = None
 
     def __init__(
         self,
@@ -196,17 +198,21 @@ class DomainDataModule(LightningDataModule):
             self._cache_key = key
 
     def train_dataloader(self) -> TrainingLoader:
+        cache, wanted = self._bound_cache, getattr(self._trainer.lightning_module, "guide_preprocessing", None)
+        if wanted and self._contents and max(wanted.resize_shape) <= draft_side(cache.preprocessing):
+            self._guides_cache = self._guides_cache or cache.sibling(wanted)
         # The scoring images too, so that one error names every unreadable file before training starts.
-        self._decoded(np.arange(len(self._domain.entries)))
+        cache.fill(np.arange(len(self._domain.entries)), self._trainer, self._guides_cache)
         return TrainingLoader(self._decoded(self._domain.training), self.batch_size, self.num_workers, self._trainer)
 
     def target_dataloader(self, preprocessing: Preprocessing | None = None) -> DataLoader:
-        """One ordered pass over all the training images: the model's, or decoded afresh for another encoder."""
+        """One ordered pass over all the training images: the model's, or those of a guide with this `preprocessing`."""
         if preprocessing is None:
             return self._ordered_loader(self._domain.training)
-        bound = self._bound_cache
-        uncached = ImageCache(bound.sources, bound.read, preprocessing, budget=0, threads=bound.threads)
-        images = self._images(self._domain.training, uncached)
+        cache, self._guides_cache = self._guides_cache, None  # it goes with the loader
+        if cache is None or cache.preprocessing != preprocessing:
+            cache = self._bound_cache.sibling(preprocessing)
+        images = self._images(self._domain.training, cache)
         return ordered_loader(images, self.batch_size, self.num_workers, self._trainer)
 
     def val_dataloader(self) -> DataLoader | list[DataLoader]:
@@ -216,9 +222,13 @@ class DomainDataModule(LightningDataModule):
         return self._ordered_loader(self._domain.scoring)
 
     def predict_dataloader(self) -> DataLoader:
+        # Most bad files show in their header, and are then named before any work. Ranks must all raise together.
+        if self.streams and self._trainer.world_size == 1 and all(map(opens, self._domain_files)):
+            return ordered_loader(self.scoring_images, self.batch_size, self.num_workers, self._trainer)
         return self._ordered_loader(self._domain.scoring)
 
     def teardown(self, stage: str) -> None:
+        self._guides_cache = None
         # Lightning ends a DataLoader's workers, but a TrainingLoader's would live as long as the Trainer.
         if self.trainer and isinstance(loader := self.trainer.train_dataloader, TrainingLoader):
             loader.close()

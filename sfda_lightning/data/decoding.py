@@ -1,7 +1,7 @@
 """From a file, or an image in memory, to 8-bit RGB pixels at a model's size."""
 
-from collections.abc import Collection, Iterable
-from contextlib import suppress
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
@@ -46,7 +46,13 @@ class Whole(NamedTuple):
     resize_shape: tuple[int, int]
 
 
-Resizing = Preprocessing | Whole
+class Unresized(NamedTuple):
+    """Stands in for a model's preprocessing: the image as it is decoded for `resize_shape`, before it is resized."""
+
+    resize_shape: tuple[int, int]
+
+
+Resizing = Preprocessing | Whole | Unresized
 
 
 def read_image(path: str | Path, preprocessing: Resizing, bits: int | None = None) -> Tensor:
@@ -80,7 +86,27 @@ def samples_in(file: str) -> Samples | None:
     return None
 
 
+def opens(file: str) -> bool:
+    """Whether the file's header is that of an image that is read. Its pixels may still be damaged."""
+    with suppress(Exception), _opened(Path(file)):
+        return True
+    return False
+
+
+def draft_side(preprocessing: Resizing) -> int:
+    """The least length that each side of a large JPEG keeps when it is decoded."""
+    return 2 * max(preprocessing.resize_shape)  # either side may be the longer once the image is upright
+
+
 def _decode(path: Path, preprocessing: Resizing, bits: int | None) -> Tensor:
+    with _opened(path) as image:
+        if image.width * image.height > DRAFT_PIXELS:
+            image.draft(None, (draft_side(preprocessing),) * 2)
+        return resized(upright_rgb(image, bits, image.info.get("icc_profile")), preprocessing)
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Image.Image]:
     if path.suffix.lower() in REFUSED_SUFFIXES:
         raise ValueError(f"{path.suffix} files are not read; convert it to JPEG or PNG")
     with Image.open(path, formats=FORMATS) as image:
@@ -88,10 +114,7 @@ def _decode(path: Path, preprocessing: Resizing, bits: int | None) -> Tensor:
             raise Image.DecompressionBombError
         if image.format == "TIFF":
             _refuse_stack(image)
-        if image.width * image.height > DRAFT_PIXELS:
-            side = 2 * max(preprocessing.resize_shape)  # either side may be the longer once the image is upright
-            image.draft(None, (side, side))
-        return resized(upright_rgb(image, bits, image.info.get("icc_profile")), preprocessing)
+        yield image
 
 
 def _refuse_stack(tiff: Any) -> None:
@@ -124,6 +147,7 @@ def resized(image: Image.Image, preprocessing: Resizing) -> Tensor:
     size, box = preprocessing.resize_shape[::-1], None
     if isinstance(preprocessing, Whole):
         (image := image.copy()).thumbnail(size)
+    if not isinstance(preprocessing, Preprocessing):
         return torch.from_numpy(np.array(image)).permute(2, 0, 1)
     if preprocessing.keep_aspect:
         # The pixels of "scale until it covers the size, then crop the centre", without ever scaling the rest.

@@ -2,9 +2,11 @@
 
 import hashlib
 import logging
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from itertools import chain
 from pathlib import Path
+from typing import cast
 
 import torch
 from lightning import Trainer
@@ -16,7 +18,7 @@ from sfda_lightning.distributed import gather
 from sfda_lightning.files import atomic
 from sfda_lightning.fit.progress import track
 from sfda_lightning.identity import identity
-from sfda_lightning.target import GuideModel
+from sfda_lightning.target.guides import GENERIC, PROMPTS, GuideModel, ImageTextGuide
 from sfda_lightning.views import Views
 
 SHARED_BYTES = 2**30
@@ -24,7 +26,7 @@ log = logging.getLogger(__name__)
 
 
 class EmbeddingCache:
-    """Keeps the latest embeddings in memory, and all of them in `folder`, if there is one.
+    """Keeps the latest embeddings of images and of names in memory, and all of them in `folder`, if there is one.
 
     True is a folder beside torch's downloads, which keeps the newest `SHARED_BYTES`.
     """
@@ -34,28 +36,56 @@ class EmbeddingCache:
         self.folder = (
             Path(torch.hub.get_dir(), "sfda_lightning") if folder is True else Path(folder) if folder else None
         )
-        self._latest: dict[str, Tensor] = {}
+        self._latest: dict[str, dict[str, Tensor]] = {}  # by their maker
+
+    def holds(self, guide: GuideModel, data: DomainDataModule, trainer: Trainer) -> bool:
+        """Whether, on every process, some earlier pass covered all the training images."""
+        found = self._find(_maker(guide, type(guide).embed, trainer.precision), data.versions)
+        return trainer.strategy.reduce_boolean_decision(found is not None)
 
     def embeddings(self, guide: GuideModel, data: DomainDataModule, trainer: Trainer) -> Tensor:
-        """From any earlier pass that covered all the training images, or else from a new one."""
-        arguments = guide.describe()
-        paths = [Path(it) for it in arguments.values() if isinstance(it, str) and it and Path(it).exists()]
-        weights = [file for path in paths for file in (path.iterdir() if path.is_dir() else [path])]
-        stamps = sorted((file.name, file.stat().st_mtime_ns) for file in weights)
-        maker = identity(type(guide), type(guide).embed.__code__, arguments, stamps, trainer.precision)
-        keys = torch.tensor([_key((maker, version)) for version in data.versions])
+        """From an earlier pass, or else from a new one."""
+        maker = _maker(guide, type(guide).embed, trainer.precision)
+        if not self.holds(guide, data, trainer):
+            self._keep(maker, data.versions, _embed(guide, data, trainer).cpu(), trainer)
+        return cast(Tensor, self._find(maker, data.versions))
+
+    def recall_names(self, guide: ImageTextGuide, names: Sequence[str], trainer: Trainer) -> None:
+        """Give the guide these names' embeddings from an earlier run, or else have it read them now."""
+        maker, names = _maker(guide, type(guide).read, PROMPTS), [*names, *GENERIC]
+        if (found := self._find(maker, names)) is None:
+            self._keep(maker, names, found := guide.read(names, trainer.strategy.root_device), trainer)
+        guide.texts |= zip(names, found, strict=True)
+
+    def _find(self, maker: str, items: Sequence[Hashable]) -> Tensor | None:
+        keys = _keys(maker, items)
         files = sorted(self.folder.glob(f"guide-{maker}-*.safetensors")) if self.folder else []
-        earlier = chain([self._latest], (_read(file, maker) for file in files))
-        found = next((each for each in earlier if each and torch.isin(keys, each["keys"]).all()), {})
-        if not trainer.strategy.reduce_boolean_decision(bool(found)):
-            found = {"keys": keys, "embeddings": _embed(guide, data, trainer).cpu()}
-            if self.folder and trainer.local_rank == 0:
-                _write(self.folder, found, maker)
-                if self.shared:
-                    _keep_newest(self.folder, SHARED_BYTES)
-        self._latest = found
-        ordered, rows = found["keys"].sort()
-        return found["embeddings"][rows[torch.searchsorted(ordered, keys)]]
+        for earlier in chain([self._latest.get(maker)], (_read(file, maker) for file in files)):
+            if earlier and torch.isin(keys, earlier["keys"]).all():
+                self._latest[maker] = earlier
+                ordered, rows = earlier["keys"].sort()
+                return earlier["embeddings"][rows[torch.searchsorted(ordered, keys)]]
+        return None
+
+    def _keep(self, maker: str, items: Sequence[Hashable], embeddings: Tensor, trainer: Trainer) -> None:
+        self._latest[maker] = {"keys": _keys(maker, items), "embeddings": embeddings}
+        if self.folder and trainer.local_rank == 0:
+            _write(self.folder, self._latest[maker], maker)
+            if self.shared:
+                _keep_newest(self.folder, SHARED_BYTES)
+
+
+def _maker(guide: GuideModel, function: Callable[..., Tensor], setting: object) -> str:
+    """Names all that decides an embedding, but for what is embedded."""
+    arguments = guide.describe()
+    paths = [Path(it) for it in arguments.values() if isinstance(it, str) and it and Path(it).exists()]
+    weights = [file for path in paths for file in (path.iterdir() if path.is_dir() else [path])]
+    stamps = sorted((file.name, file.stat().st_mtime_ns) for file in weights)
+    return identity(type(guide), function.__code__, arguments, stamps, setting)
+
+
+def _keys(maker: str, items: Sequence[Hashable]) -> Tensor:
+    return torch.tensor([_key((maker, item)) for item in items])
 
 
 @torch.no_grad()

@@ -1,4 +1,4 @@
-"""Spares a fit on the CPU its page faults."""
+"""Spares a run on the CPU its page faults."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ from sfda_lightning.hardware import keep_freed_memory
 
 
 class MemoryReuse(State):
-    """Keeps freed memory in the process while it trains on the CPU. `enabled=False` leaves the allocator alone."""
+    """Keeps freed memory in the process while it trains or predicts on the CPU, unless `enabled=False`."""
 
     role = "memory"
     optional = True
@@ -17,15 +17,17 @@ class MemoryReuse(State):
     def __init__(self, enabled: bool = True) -> None:
         self.enabled = enabled
 
-    def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
-        self._keep(True, module)
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._keep(True, pl_module)
 
-    def on_train_end(self, trainer: Trainer, module: LightningModule) -> None:
-        self._keep(False, module)
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._keep(False, pl_module)
 
-    def on_exception(self, trainer: Trainer, module: LightningModule, exception: Any) -> None:
-        self._keep(False, module)
+    on_predict_start, on_predict_end = on_train_start, on_train_end
 
-    def _keep(self, keep: bool, module: LightningModule) -> None:
-        if self.enabled and module.device.type == "cpu":
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: Any) -> None:
+        self._keep(False, pl_module)
+
+    def _keep(self, keep: bool, pl_module: LightningModule) -> None:
+        if self.enabled and pl_module.device.type == "cpu":
             keep_freed_memory(keep)

@@ -39,6 +39,7 @@ class TargetPass(State):
     """
 
     role = "target_pass"
+    reviews_each_epoch = True  # or else watchers see the target only after the last
     _pass: passes.Pass | None = None
     _recorder: passes.BackboneRecorder | None = None
     _loader: DataLoader | None = None  # kept for a fit, so that its workers start once
@@ -46,6 +47,11 @@ class TargetPass(State):
     def outputs(self, method: Adapting) -> Outputs:
         """Every target image's outputs under the present weights. All processes must call this together."""
         return self._latest(method).outputs
+
+    @property
+    def latest(self) -> Outputs | None:
+        """On the CPU, the outputs of a pass that no step has followed."""
+        return self._pass.outputs.cpu() if self._pass else None
 
     def _latest(self, method: Adapting) -> passes.Pass:
         if self._pass is None:
@@ -100,7 +106,8 @@ class TargetPass(State):
         self._pass = None
 
     def on_train_epoch_end(self, trainer: Trainer, method: Any) -> None:
-        self._review(method, _of_kind(Watcher, method))
+        if self.reviews_each_epoch or method.progress >= 1 or trainer.should_stop:
+            self._review(method, _of_kind(Watcher, method))
 
     def on_validation_epoch_start(self, trainer: Trainer, method: Any) -> None:
         stands_in = trainer.state.fn == "fit" and method.data.validates_on_training_images

@@ -4,9 +4,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from sfda_lightning.functional.chunks import ROWS, rowwise
 from sfda_lightning.functional.losses import entropy
 
-CHUNK = 8192  # images scored against centroids or clusters at a time
 MOST_ENTROPY = 0.6
 NEIGHBOURS = 3
 CANDIDATES = 8192  # neighbours come from a sample of a larger target, so the cost grows with N and not N²
@@ -20,9 +20,7 @@ def sum_by_group(values: Tensor, groups: Tensor, count: int) -> Tensor:
 def nearest_centroid(features: Tensor, centroids: Tensor) -> Tensor:
     """Each image's nearest unit centroid by cosine. A row of zeros stands for a class without one."""
     missing = ~centroids.any(1)
-    return torch.cat(
-        [(rows @ centroids.T).masked_fill_(missing, -torch.inf).argmax(1) for rows in features.split(CHUNK)]
-    )
+    return rowwise(lambda some: (some @ centroids.T).masked_fill_(missing, -torch.inf).argmax(1), features)
 
 
 def class_centroids(features: Tensor, probabilities: Tensor, classes: Tensor | None = None, rounds: int = 2) -> Tensor:
@@ -47,13 +45,14 @@ def nearest_neighbours(features: Tensor, indices: Tensor, count: int) -> Tensor:
 
 def nearest_others(points: Tensor) -> Tensor:
     """For each row, the `NEIGHBOURS` other rows with the largest dot product. A lone row is its own neighbour."""
-    rows = torch.arange(len(points), device=points.device)
     sample = torch.randperm(len(points), generator=torch.Generator().manual_seed(0))[:CANDIDATES].to(points.device)
     candidates, count = points[sample].T, max(1, min(NEIGHBOURS, len(sample) - 1))
-    products = (
-        (points[at] @ candidates).masked_fill_(at[:, None] == sample, -torch.inf) for at in rows.split(CHUNK // 8)
-    )
-    return torch.cat([sample[each.topk(count).indices] for each in products])
+
+    def nearest(rows: Tensor, some: Tensor) -> Tensor:
+        products = (some @ candidates).masked_fill_(rows[:, None] == sample, -torch.inf)
+        return sample[products.topk(count).indices]
+
+    return rowwise(nearest, torch.arange(len(points), device=points.device), points, rows=ROWS // 8)
 
 
 def known_by_itself(logits: Tensor) -> Tensor:

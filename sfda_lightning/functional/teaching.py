@@ -4,19 +4,23 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from sfda_lightning.functional.chunks import ROWS, rowwise
 from sfda_lightning.functional.clustering import nearest_others
 
 LABEL_WEIGHT, RIDGE, SHARPNESS = 12.0, 0.3, 5
 SURPRISE = 0.3  # a label that agrees with the belief says less, and one that does not also counts against the belief
 MOST_DENIAL = 8.0  # logits. However sure the other witnesses are, the labels can overrule them.
-SAMPLE, CHUNK = 3000, 8192  # images that are compared in pairs, so the cost grows with N and not N²
+SAMPLE = 3000  # images that are compared in pairs, so the cost grows with N and not N²
 
 
 def likeness(points: Tensor, neighbours: Tensor | None = None) -> Tensor:
     """Unit vectors without what all the images share, each blended with its neighbours'."""
-    centred = F.normalize(points - points.mean(0), dim=1)
-    neighbours = nearest_others(points) if neighbours is None else neighbours
-    return F.normalize(centred + F.embedding_bag(neighbours, centred), dim=1)
+    neighbours, mean = nearest_others(points) if neighbours is None else neighbours, points.mean(0)
+
+    def blended(own: Tensor, neighbours: Tensor) -> Tensor:
+        return F.normalize(F.normalize(own - mean) + F.normalize(points[neighbours] - mean, dim=2).mean(1))
+
+    return rowwise(blended, points, neighbours)
 
 
 def taught_evidence(evidence: Tensor, belief: Tensor, points: Tensor, given: Tensor) -> Tensor:
@@ -37,8 +41,11 @@ def taught_evidence(evidence: Tensor, belief: Tensor, points: Tensor, given: Ten
 
     news = F.one_hot(given[rows], evidence.shape[1]) - SURPRISE * belief[rows]
     weights = torch.linalg.solve(kernel(points[rows]) + RIDGE * torch.eye(len(rows)).to(points), news)
-    lean = torch.cat([kernel(some) @ weights for some in points.split(CHUNK)])
-    return evidence.log_softmax(1).clamp(min=-MOST_DENIAL) + LABEL_WEIGHT * lean
+
+    def joined(evidence: Tensor, points: Tensor) -> Tensor:
+        return evidence.log_softmax(1).clamp(min=-MOST_DENIAL) + LABEL_WEIGHT * (kernel(points) @ weights)
+
+    return rowwise(joined, evidence, points)
 
 
 def overruled(decided: Tensor, count: int, points: Tensor, given: Tensor) -> Tensor:
@@ -65,7 +72,7 @@ def most_useful(points: Tensor, doubt: Tensor, free: Tensor, taught: Tensor, cou
     rows, bar = rows[: min(SAMPLE, int(free.sum()))], ranked[SAMPLE] if len(ranked) > SAMPLE else 1e-6
     weights, cosines = doubt[rows].clamp(min=bar), points[rows] @ points[rows].T
     cover = torch.full_like(weights, float(cosines.mean()))
-    for some in points[taught].split(CHUNK) if taught.any() else ():
+    for some in points[taught].split(ROWS) if taught.any() else ():
         cover = cover.maximum((points[rows] @ some.T).amax(1))
     chosen: list[int] = []
     for _ in range(min(count, len(rows))):

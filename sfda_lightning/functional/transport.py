@@ -8,7 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from sfda_lightning.functional.clustering import CHUNK, sum_by_group
+from sfda_lightning.functional.chunks import rowwise
+from sfda_lightning.functional.clustering import sum_by_group
 
 Vote = Literal["plan", "product", "cluster", "plurality"]
 Plan = Callable[[Tensor], Tensor]  # from unit features to the logarithm of their rows of the plan, up to a constant
@@ -24,7 +25,7 @@ def whitened(features: Tensor, sample: Tensor) -> Tensor:
     centred = (sample - mean).cpu()  # a Mac's GPU has no QR
     _, spreads, axes = torch.svd_lowrank(centred, min(COMPONENTS, *sample.shape), niter=4)
     projection = (axes * spreads.clamp(min=1e-3) ** -WHITENING).to(mean)
-    return torch.cat([F.normalize((rows - mean) @ projection) for rows in features.split(CHUNK)])
+    return rowwise(lambda some: F.normalize((some - mean) @ projection), features)
 
 
 def initial_rows(features: Tensor, probabilities: Tensor, per_class: int) -> Tensor:
@@ -92,7 +93,7 @@ def transport_clusters(
 ) -> Tensor:
     """Each unit feature's cluster, under the `transport_plan` of `sample`."""
     plan = transport_plan(sample, rows, masses, epsilon, balance, rounds)
-    return torch.cat([plan(chunk).argmax(1) for chunk in features.split(CHUNK)])
+    return rowwise(lambda some: plan(some).argmax(1), features)
 
 
 def rebalance(probabilities: Tensor, prior: Tensor, times: int = 1) -> Tensor:
@@ -117,7 +118,7 @@ def vote_through_plan(
     clusters = means @ own[sample]
     for _ in range(hops - 1):
         clusters = means @ rebalance((shares @ clusters).lerp_(own[sample], OWN_SAY), prior, REBALANCINGS)
-    votes = torch.cat([plan(chunk).softmax(1) @ clusters for chunk in features.split(CHUNK)])
+    votes = rowwise(lambda some: plan(some).softmax(1) @ clusters, features)
     return rebalance(votes.lerp_(own, OWN_SAY), prior, REBALANCINGS)
 
 

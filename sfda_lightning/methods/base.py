@@ -14,7 +14,7 @@ from sfda_lightning.fit import trainers
 from sfda_lightning.fit.state import Clock
 from sfda_lightning.methods import checkpoints
 from sfda_lightning.methods.module import ClassifierModule
-from sfda_lightning.models import Classifier
+from sfda_lightning.models import Classifier, Preprocessing
 from sfda_lightning.outputs import Outputs, Step
 from sfda_lightning.target import Assumptions, GuideModel, uneven
 from sfda_lightning.target.shares import Prior, assumptions, stated_weights
@@ -60,6 +60,12 @@ class Method(ClassifierModule):
     @property
     def guided(self) -> bool:
         return "guide" in self.states
+
+    @property
+    def guide_preprocessing(self) -> Preprocessing | None:
+        """That of a guide that has yet to see the images, so that the data decodes each once for both networks."""
+        guide = self.states.get("guide")
+        return guide.model.preprocessing if isinstance(guide, Guide) and guide.must_embed(self) else None
 
     @property
     def spreads(self) -> bool:

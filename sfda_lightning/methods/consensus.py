@@ -21,6 +21,12 @@ from sfda_lightning.target.guides import SIGLIP2
 
 WARMUP = 0.1  # of the run
 FEWEST_STEPS = 30  # in which it learns its labels, and BatchNorm forgets the source's statistics
+AMPLE_STEPS = 120  # after which epochs beyond the fifth gained nothing on later images
+
+
+def epochs_for(steps: int) -> int:
+    """The epochs that a target with so many `steps` in each needs: 5 to 10, and more for a very small one."""
+    return max(5, min(10, math.ceil(AMPLE_STEPS / steps)), math.ceil(FEWEST_STEPS / steps))
 
 
 class Consensus(Method):

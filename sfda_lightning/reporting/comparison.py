@@ -21,7 +21,7 @@ class Answers:
     """One model's outputs on the CPU, in the images' order, with each image's class and highest probability."""
 
     def __init__(self, outputs: Outputs, when: str, count: int, classes: int, open_set: OpenSet) -> None:
-        outputs = Outputs(*(column.detach().cpu() for column in outputs))
+        outputs = outputs.cpu()
         indices, order = outputs.indices.sort()
         if not torch.equal(indices, torch.arange(count)) or outputs.logits.shape != (count, classes):
             raise ValueError(

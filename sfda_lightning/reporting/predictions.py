@@ -12,6 +12,8 @@ from sfda_lightning.data.batch import UNKNOWN
 from sfda_lightning.functional.metrics import OpenSet, decide
 from sfda_lightning.spreadsheets import from_cell, write_csv
 
+COLUMNS = ("path", "class", "confidence")
+
 
 class Prediction(NamedTuple):
     """One row of the file. `name` is the predicted class."""
@@ -36,6 +38,19 @@ def write_predictions(
     it has there, and where the model says otherwise, the model's probability of that class.
     A name that a spreadsheet would run gets a leading apostrophe, and a byte that is not UTF-8 is written as `\\udcXX`.
     """
+    header = [*COLUMNS, *["before"] * (before is not None)]
+    write_csv(path, [header, *prediction_rows(paths, logits, classes, open_set, before, taught)])
+
+
+def prediction_rows(
+    paths: Sequence[str | os.PathLike[str]],
+    logits: Tensor,
+    classes: Sequence[str],
+    open_set: OpenSet = False,
+    before: Tensor | None = None,
+    taught: Mapping[str, str] | None = None,
+) -> list[tuple[str, ...]]:
+    """The rows that `write_predictions` writes below its header."""
     if logits.shape != (len(paths), len(classes)):
         raise ValueError(
             f"{len(paths)} paths and {len(classes)} classes need logits of that shape, not {tuple(logits.shape)}."
@@ -51,19 +66,19 @@ def write_predictions(
         if taught and (name := taught.get(os.fspath(image))) is not None:
             decided[row] = at = names.index(name)
             confidences[row] = logits[row].softmax(0)[at] if at < len(classes) else confidences[row]
-    columns: dict[str, Iterable[str]] = {
-        "path": (os.fspath(it) for it in paths),
-        "class": (names[at] for at in decided.tolist()),
-        "confidence": (f"{confidence:.6f}" for confidence in confidences.tolist()),
-    }
+    columns: list[Iterable[str]] = [
+        (os.fspath(it) for it in paths),
+        (names[at] for at in decided.tolist()),
+        (f"{confidence:.6f}" for confidence in confidences.tolist()),
+    ]
     if before is not None:
-        columns["before"] = (names[at] for at in decide(before.float(), open_set).tolist())
-    write_csv(path, [columns, *zip(*columns.values(), strict=True)])
+        columns.append(names[at] for at in decide(before.float(), open_set).tolist())
+    return list(zip(*columns, strict=True))
 
 
 def read_predictions(path: str | os.PathLike[str]) -> list[Prediction]:
     """The rows of a file from `write_predictions`, with the exact names that it was given."""
-    rows = read_columns(path, ["path", "class", "confidence"])
+    rows = read_columns(path, COLUMNS)
     return [Prediction(image, name, float(confidence)) for image, name, confidence in rows]
 
 

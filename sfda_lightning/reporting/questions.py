@@ -61,7 +61,9 @@ def questions(
     def guesses(at: int) -> list[int]:
         return after.logits[at].argsort(descending=True)[:GUESSES].tolist() if same else []
 
+    teaching = zip(rows.tolist(), images.pictures(rows.tolist(), SIDE), strict=True)
+    checking = zip(checks, both.images.pictures(checks, SIDE), strict=True)
     return [
-        *(Question(paths[at], "teach", guesses(at), as_jpeg(images.picture(at, SIDE))) for at in rows.tolist()),
-        *(Question(both.paths[at], "check", [], as_jpeg(both.images.picture(at, SIDE))) for at in checks),
+        *(Question(paths[at], "teach", guesses(at), as_jpeg(picture)) for at, picture in teaching),
+        *(Question(both.paths[at], "check", [], as_jpeg(picture)) for at, picture in checking),
     ]

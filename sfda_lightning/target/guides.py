@@ -87,7 +87,7 @@ class ImageTextGuide(GuideModel):
 
     def __init__(self, name: str | Path = SIGLIP2) -> None:
         self.name = str(name)
-        self._texts: dict[str, Tensor] = {}  # so that a second fit need not load the network for its names
+        self.texts: dict[str, Tensor] = {}  # each name that has been read
 
     @cached_property
     def preprocessing(self) -> Preprocessing:  # type: ignore[override]
@@ -104,26 +104,34 @@ class ImageTextGuide(GuideModel):
 
     @torch.no_grad()
     def vote(self, embeddings: Tensor, names: Sequence[str]) -> Votes:
+        texts = self.read([*names, *GENERIC], embeddings.device).to(embeddings.device)
         with torch.autocast(embeddings.device.type, enabled=False):  # half precision would round logits near 20
-            if new := [name for name in (*names, *GENERIC) if name not in self._texts]:
-                network = self._network.to(embeddings.device)
-                captions = [prompt.format(name.lower().replace("_", " ")) for name in new for prompt in PROMPTS]
-                batches = [self._read(captions[at : at + TEXT_BATCH]) for at in range(0, len(captions), TEXT_BATCH)]
-                texts = F.normalize(torch.cat(batches).unflatten(0, (-1, len(PROMPTS))).mean(1), dim=1)
-                self._texts |= zip(new, (network.logit_scale.exp() * texts).cpu(), strict=True)
-            texts = torch.stack([self._texts[name] for name in (*names, *GENERIC)]).to(embeddings.device)
             logits = F.normalize(embeddings.float(), dim=1) @ texts.T
         return Votes(logits[:, : len(names)], logits[:, len(names) :].amax(1))
+
+    @torch.no_grad()
+    def read(self, names: Sequence[str], device: torch.device) -> Tensor:
+        """Each name's embedding times the scale of the logits, on the CPU. The text tower is loaded just for this."""
+        if new := [name for name in names if name not in self.texts]:
+            tower = self._without("vision_model").to(device)
+            captions = [prompt.format(name.lower().replace("_", " ")) for name in new for prompt in PROMPTS]
+            with torch.autocast(device.type, enabled=False):
+                batches = [
+                    self._read(tower, captions[at : at + TEXT_BATCH]) for at in range(0, len(captions), TEXT_BATCH)
+                ]
+            texts = F.normalize(torch.cat(batches).unflatten(0, (-1, len(PROMPTS))).mean(1), dim=1)
+            self.texts |= zip(new, (tower.logit_scale.exp() * texts).cpu(), strict=True)
+        return torch.stack([self.texts[name] for name in names])
 
     def describe(self) -> dict[str, Any]:
         return {"name": self.name}
 
-    def _read(self, captions: list[str]) -> Tensor:
+    def _read(self, tower: Any, captions: list[str]) -> Tensor:
         # SigLIP reads its last position, so it needs the full padding that it was trained with. CLIP ignores padding.
-        length = self._network.config.text_config.max_position_embeddings
+        length = tower.config.text_config.max_position_embeddings
         options = {"padding": "max_length", "max_length": length, "truncation": True, "return_tensors": "pt"}
-        tokens = self._processor.tokenizer(captions, padding_side="right", **options).to(self._network.device)
-        return F.normalize(_pooled(self._network.get_text_features(**tokens)), dim=1)
+        tokens = self._processor.tokenizer(captions, padding_side="right", **options).to(tower.device)
+        return F.normalize(_pooled(tower.get_text_features(**tokens)), dim=1)
 
     @cached_property
     def _processor(self) -> Any:
@@ -131,10 +139,14 @@ class ImageTextGuide(GuideModel):
 
     @cached_property
     def _network(self) -> Any:
-        network = self._pretrained("AutoModel").float().eval()
+        return self._without("text_model")
+
+    def _without(self, tower: str) -> Any:
+        network = self._pretrained("AutoModel")
         if not all(hasattr(network, part) for part in ("get_image_features", "get_text_features", "logit_scale")):
             raise ValueError(f"The guide {self.name} is a {type(network).__name__}, not a model of images and text.")
-        return network
+        setattr(network, tower, None)
+        return network.float().eval()
 
     def _pretrained(self, kind: str) -> Any:
         import transformers

@@ -52,7 +52,7 @@ def test_a_round_matches_a_naive_one(monkeypatch):
 
 @pytest.mark.parametrize("chunk", [7, 1024])
 def test_neighbours_match_the_full_matrix(chunk, monkeypatch):
-    monkeypatch.setattr("sfda_lightning.functional.clustering.CHUNK", 8 * chunk)
+    monkeypatch.setattr("sfda_lightning.functional.clustering.ROWS", 8 * chunk)
     points = torch.randn(30, 5, generator=torch.Generator().manual_seed(0))
     assert torch.equal(nearest_others(points), (points @ points.T).fill_diagonal_(-math.inf).topk(3).indices)
 
@@ -153,3 +153,23 @@ def test_labels_depend_on_neither_chance_nor_autocast_nor_order():
     assert torch.equal(torch.get_rng_state(), state)
     flipped = consensus(logits.flip(0, 1), None, 3 * embeddings.flip(0), Votes(votes.names.flip(0, 1), votes.generic))
     torch.testing.assert_close(flipped.labels.flip(0, 1), expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("open_set", [False, True])
+def test_working_in_chunks_changes_nothing_and_leaves_the_inputs(open_set, monkeypatch):
+    truth, logits, embeddings, votes = target()
+    votes.generic[truth == 7], logits[truth == 7] = 20, 0  # unknown images
+    inputs, kept = (logits, 2 * logits, embeddings, votes), (logits.clone(), embeddings.clone())
+    options = {
+        "features": logits,
+        "open_set": open_set,
+        "given": truth.where(torch.arange(len(truth)) % 50 == 1, -1).where(truth < 7, -1),
+    }
+    whole = consensus(*inputs, **options)
+    monkeypatch.setattr("sfda_lightning.functional.chunks.ROWS", 7)
+    chunked = consensus(*inputs, **options)
+    assert whole.known.all() != open_set
+    torch.testing.assert_close(
+        chunked._replace(names_set_aside=0), whole._replace(names_set_aside=0), atol=1e-4, rtol=0
+    )
+    torch.testing.assert_close((logits, embeddings), kept, atol=0, rtol=0)

@@ -87,7 +87,7 @@ def test_an_empty_cluster_keeps_its_row():
 
 @seeds
 def test_a_head_fitted_on_a_sample_assigns_all_images_in_chunks(seed, monkeypatch):
-    monkeypatch.setattr(transport, "CHUNK", 2)
+    monkeypatch.setattr("sfda_lightning.functional.chunks.ROWS", 2)
     f, _, rows = problem(seed, images=151)
     found = transport.transport_clusters(f.float(), f[::3].float(), rows.float(), EQUAL.float())
     assert found.tolist() == naive.clusters(f[::3], rows, others=f)
@@ -139,7 +139,7 @@ def test_whitening_survives_images_that_are_all_alike():
 @seeds
 @pytest.mark.parametrize("hops", [1, 3])
 def test_the_vote_through_the_plan(seed, hops, monkeypatch):
-    monkeypatch.setattr(transport, "CHUNK", 7)
+    monkeypatch.setattr("sfda_lightning.functional.chunks.ROWS", 7)
     (f, p, rows), prior = problem(seed), torch.tensor([0.5, 0.3, 0.2])
     fitted = transport.transport_plan(f.float(), rows.float(), EQUAL.float())
     found = transport.vote_through_plan(p.float(), f.float(), torch.arange(len(f)), fitted, prior, hops)
