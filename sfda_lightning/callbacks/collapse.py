@@ -58,7 +58,7 @@ class CollapseGuard(Watcher):
         if not fault:
             self._keep(method)
         # A guide's labels are fixed and pull the model back from a dip, so with one only the end is judged.
-        elif self.cause or not target.guided or method.progress >= 1:
+        elif self.cause or not target.guided or method.progress >= 1 or method.trainer.should_stop:
             self.cause, method.trainer.should_stop = fault, True
             self._restore(method)
         return {}
