@@ -1,5 +1,6 @@
 """A user's script for test_several_devices.py: FOLDER STRATEGY DEVICES NODES."""
 
+import os
 import sys
 from pathlib import Path
 
@@ -18,8 +19,12 @@ def run(folder, out, **trainer):
     return result.method.guide.consensus, result.method.census.prior, result.after.logits, str(result.verdict)
 
 
-if __name__ == "__main__":
+def main(folder, strategy, devices, nodes, **environment):
+    os.environ |= environment
     sections.feature_maps = method_sections.curves = lambda *_: None  # figures take most of a toy run's time
-    folder, strategy, devices, nodes = sys.argv[1:]
     found = run(Path(folder), "several", strategy=strategy, devices=int(devices), num_nodes=int(nodes))
     torch.save(found, Path(folder, f"returned-{torch.distributed.get_rank() if strategy == 'ddp' else 0}.pt"))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

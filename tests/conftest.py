@@ -1,9 +1,14 @@
+import gc
 import os
 from uuid import uuid4
 
 os.environ |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1"}
 
 import pytest
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or the collector searches the libraries' objects again and again
 
 
 @pytest.fixture(autouse=True)

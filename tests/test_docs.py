@@ -93,7 +93,9 @@ def workspace(tmp_path, monkeypatch, write_photos):
     monkeypatch.setattr(timm, "create_model", create_tiny)
 
     stand_in = {"preprocessing": Reads().preprocessing, "embed": lambda _, images: Reads().embed(images)}
-    for name, value in (stand_in | {"vote": lambda _, *arguments: Reads().vote(*arguments)}).items():
+    stand_in["vote"] = lambda _, *arguments: Reads().vote(*arguments)
+    stand_in["read"] = lambda _, names, device: torch.zeros(len(names), 3)
+    for name, value in stand_in.items():
         monkeypatch.setattr(ImageTextGuide, name, value)
 
     photos = sorted(write_photos(Path("photos"), 6).iterdir())

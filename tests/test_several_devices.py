@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -8,8 +9,9 @@ import torch
 from lightning.fabric.plugins.environments.lightning import find_free_network_port
 
 from sfda_lightning.reporting import read_predictions
+from sfda_lightning.testing.processes import run_processes
 from sfda_lightning.testing.toys import toy_model
-from tests.adapt_on_ranks import run
+from tests.adapt_on_ranks import main, run
 
 
 @pytest.mark.parametrize(("strategy", "devices", "nodes"), [("ddp", 2, 1), ("ddp", 1, 2), ("ddp_spawn", 2, 1)])
@@ -19,16 +21,15 @@ def test_several_processes_give_one_device_s_labels(tmp_path, write_photos, no_r
         if int(file.stem) % 3:
             file.unlink()
     toy_model().save(tmp_path / "source.safetensors")
-    command = [sys.executable, "-m", "tests.adapt_on_ranks", tmp_path, strategy, str(devices), str(nodes)]
-    cluster = os.environ | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(find_free_network_port())}
-    root = Path(__file__).parents[1]
-    machines = [subprocess.Popen(command, cwd=root, env=cluster | {"NODE_RANK": str(at)}) for at in range(nodes)]
-    try:
-        labels, shares, _, _ = run(tmp_path, "one")
-        assert [machine.wait(300) for machine in machines] == [0] * nodes
-    finally:
-        for machine in machines:
-            machine.kill()
+    arguments = tmp_path, strategy, str(devices), str(nodes)
+    cluster = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(find_free_network_port())}
+    if strategy == "ddp" and devices > 1:  # Lightning starts the other processes by running the script again
+        command = [sys.executable, "-m", "tests.adapt_on_ranks", *arguments]
+        subprocess.run(command, cwd=Path(__file__).parents[1], env=os.environ | cluster, check=True, timeout=300)
+    else:
+        machines = (partial(main, *arguments, **cluster, NODE_RANK=str(at)) for at in range(nodes))
+        assert run_processes(*machines) == [0] * nodes
+    labels, shares, _, _ = run(tmp_path, "one")
 
     first, *others = (torch.load(file) for file in sorted(tmp_path.glob("returned-*.pt")))
     assert torch.allclose(first[0], labels, atol=1e-4) and torch.allclose(first[1], shares, atol=1e-4)

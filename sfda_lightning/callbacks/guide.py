@@ -82,7 +82,7 @@ class Guide(Reader):
 
     def on_train_start(self, trainer: Trainer, method: Any) -> None:
         if not hasattr(self, "features"):  # a checkpoint brings them
-            if self.reads_names and isinstance(self.model, ImageTextGuide):
+            if self.reads_names:
                 self._cache.recall_names(self.model, method.assumptions.names, trainer)
             embeddings = self._cache.embeddings(self.model, method.data, trainer)
             self.features = F.normalize(embeddings, dim=1).to(trainer.strategy.root_device)

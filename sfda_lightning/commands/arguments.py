@@ -117,7 +117,7 @@ def _adapt(parser: Parser) -> None:
     add(
         "--guide-cache", type=path, metavar="FOLDER", help="for the guide's embeddings, or none (default: a shared one)"
     )
-    add("--epochs", type=at_least(1), metavar="N", help="(default: 10 or more for consensus, else 5)")
+    add("--epochs", type=at_least(1), metavar="N", help="(default: 5, and more for consensus on a small set)")
     add("--lr", type=rate, metavar="RATE", help="(default: 0.03)")
     add("--seed", type=at_least(0), metavar="N", help="(default: 0)")
     add("--set", type=assignment, action="append", default=[], metavar="NAME=VALUE", help="any option of the method")

@@ -50,8 +50,10 @@ class EmbeddingCache:
             self._keep(maker, data.versions, _embed(guide, data, trainer).cpu(), trainer)
         return cast(Tensor, self._find(maker, data.versions))
 
-    def recall_names(self, guide: ImageTextGuide, names: Sequence[str], trainer: Trainer) -> None:
-        """Give the guide these names' embeddings from an earlier run, or else have it read them now."""
+    def recall_names(self, guide: GuideModel, names: Sequence[str], trainer: Trainer) -> None:
+        """Give a guide with a text tower these names' embeddings from an earlier run, or have it read them now."""
+        if not isinstance(guide, ImageTextGuide):
+            return
         maker, names = _maker(guide, type(guide).read, PROMPTS), [*names, *GENERIC]
         if (found := self._find(maker, names)) is None:
             self._keep(maker, names, found := guide.read(names, trainer.strategy.root_device), trainer)

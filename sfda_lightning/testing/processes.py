@@ -36,7 +36,7 @@ PATIENCE = 300  # seconds after which a process is taken to hang
 def fork_server() -> Any:
     """Starts processes that share nothing with this one but their arguments, like "spawn", yet import nothing again."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload([__name__, "timm", "ot"])
+    context.set_forkserver_preload([f"{__package__}.preloaded"])
     return context
 
 

@@ -1,15 +1,15 @@
 import errno
 import json
 import os
-import subprocess
-import sys
 import tempfile
-from pathlib import Path
+from functools import partial
 
 import pytest
 from PIL import Image
 
 from sfda_lightning.data import ImageFolderDataModule, decoding
+from sfda_lightning.testing.processes import run_ranks
+from tests.data import two_ranks
 from tests.data.helpers import Recorder, everything, greys, plant, trainer
 
 
@@ -93,8 +93,7 @@ def test_the_cache_needs_no_originals_and_has_no_name_on_disk(root, tmp_path, mo
 def test_ranks_and_spawned_workers_share_one_cache_and_one_error(root, tmp_path):
     broken = plant(tmp_path / "broken", "1.jpg", "2.jpg", "3.jpg", "4.jpg")
     (broken / "2.jpg").write_bytes(b"")
-    command = [sys.executable, "-m", "tests.data.two_ranks", tmp_path]
-    subprocess.run(command, cwd=Path(__file__).parents[2], check=True, timeout=200)
+    run_ranks(partial(two_ranks.run, tmp_path))
     first, second = (json.loads((tmp_path / f"{rank}.json").read_text()) for rank in (0, 1))
     assert first["decodes"] == second["decodes"] == 3
     assert first["greys"] == second["greys"] == first["from_worker"] == list(range(6))

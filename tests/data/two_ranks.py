@@ -1,8 +1,6 @@
 """Two processes report what they decoded and what they can read. Run by test_cache.py."""
 
 import json
-import sys
-from pathlib import Path
 from unittest import mock
 
 from torch.utils.data import DataLoader
@@ -13,7 +11,7 @@ from tests.data.helpers import Recorder, everything, greys, trainer
 
 class Reporter(Recorder):
     def on_train_end(self):
-        folder, data = Path(sys.argv[1]), self.trainer.datamodule
+        folder, data = self.folder, self.trainer.datamodule
         report = {"decodes": decoding._decode.call_count}
         if self.global_rank == 0:
             (folder / "images").rename(folder / "gone")
@@ -33,6 +31,7 @@ class Reporter(Recorder):
         (folder / f"{self.global_rank}.json").write_text(json.dumps(report))
 
 
-if __name__ == "__main__":
+def run(folder):
+    (reporter := Reporter("a")).folder = folder
     with mock.patch.object(decoding, "_decode", wraps=decoding._decode):
-        trainer(devices=2, strategy="ddp_fork").fit(Reporter("a"), ImageFolderDataModule(Path(sys.argv[1], "images")))
+        trainer(devices=2, strategy="ddp").fit(reporter, ImageFolderDataModule(folder / "images"))

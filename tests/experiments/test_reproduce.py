@@ -1,15 +1,16 @@
 import csv
 import json
-import os
 import shutil
 import subprocess
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import pytest
 
 from sfda_lightning import cli
+from sfda_lightning.testing.processes import run_processes
 from tests.wandb_files import OfflineRun, _records
 
 SCRIPT = Path(__file__).parents[2] / "examples" / "reproduce.py"
@@ -50,13 +51,13 @@ def test_kill_9_loses_at_most_an_epoch(command, recipe, tmp_path, steps):
 
 def test_a_method_of_ones_own_is_a_row_and_runs_again_once_edited(command, recipe_file, tmp_path, monkeypatch):
     def reproduce():
-        subprocess.run([sys.executable, SCRIPT, *command("--methods", "shot", "mine")], check=True)
+        assert run_processes(partial(main, command("--methods", "shot", "mine"))) == [0]
         return records_in(tmp_path / "out")
 
     code = (SCRIPT.parent / "own_method.py").read_text().replace("(model, **", "(model, decay_rate=5, **")
     (tmp_path / "mine.py").write_text(code)
     recipe_file.write_text(recipe_file.read_text() + 'rows.mine = { method = "mine:SelfTraining", confidence = 0.5 }')
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    monkeypatch.syspath_prepend(tmp_path)
     first = reproduce()
     (tmp_path / "mine.py").write_text(code.replace('"pseudo_label":', '"renamed":'))
     [added] = [record for name, record in reproduce().items() if name not in first]

@@ -1,6 +1,5 @@
-import subprocess
 import sys
-from pathlib import Path
+from functools import partial
 
 import pytest
 import torch
@@ -9,13 +8,9 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from sfda_lightning import SHOT, Outputs
 from sfda_lightning.callbacks import LabelFreeScores
 from sfda_lightning.reporting import Report, WriteReport, figures
+from sfda_lightning.testing.processes import run_ranks
 from tests.reporting import tiny
 
-TWO_PROCESSES = """
-import sys
-from sfda_lightning import SHOT
-from sfda_lightning.reporting import WriteReport
-from tests.reporting import tiny
 
 class ByRank(WriteReport):
     def on_train_end(self, trainer, method):
@@ -23,10 +18,10 @@ class ByRank(WriteReport):
         super().on_train_end(trainer, method)
         assert getattr(sys.modules.get("wandb"), "run", None) is None  # timm may have imported it
 
-callbacks = [ByRank(sys.argv[1])]
-trainer = tiny.trainer(max_epochs=1, devices=2, strategy="ddp_fork", limit_val_batches=0, callbacks=callbacks)
-trainer.fit(SHOT(tiny.classifier()), tiny.noise(23))
-"""
+
+def fit_on_two_processes(path):
+    trainer = tiny.trainer(max_epochs=1, devices=2, strategy="ddp", limit_val_batches=0, callbacks=[ByRank(path)])
+    trainer.fit(SHOT(tiny.classifier()), tiny.noise(23))
 
 
 @pytest.fixture(autouse=True)
@@ -112,7 +107,6 @@ def test_a_failed_write_does_not_lose_the_fit(tmp_path):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="forks")
 def test_the_first_of_two_processes_writes_without_wandb(tmp_path):
-    command = [sys.executable, "-c", TWO_PROCESSES, tmp_path / "r.html"]
-    subprocess.run(command, cwd=Path(__file__).parents[2], check=True, timeout=240)
+    run_ranks(partial(fit_on_two_processes, tmp_path / "r.html"))
     assert [path.name for path in tmp_path.iterdir()] == ["rank0.html"]
     assert "23 images" in (tmp_path / "rank0.html").read_text("utf-8")
