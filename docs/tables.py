@@ -1,19 +1,26 @@
-"""Writes the tables of the papers' methods into the docs, from the records in results/: `python docs/tables.py`.
+"""Writes the tables of accuracies into the docs, from what is in results/: `python docs/tables.py`.
 
-A table stands under a line `<!-- table: NAME -->`, where NAME is a key of `TABLES`.
+A table stands under a line `<!-- table: NAME -->`, where NAME is a key of `TABLES`, or under a `$STRESS` command.
 """
 
 import re
+import shlex
 import statistics
+import sys
 from functools import cache
 from pathlib import Path
+from string import Template
 
 from sfda_lightning.experiments import Runner
 from sfda_lightning.recipes import Recipe
 from sfda_lightning.tables import markdown_table
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", ROOT / "docs/results.md", ROOT / "docs/tuning.md"]
+sys.path.append(str(ROOT / "examples/benchmarks"))
+import ledger  # noqa: E402
+import stress  # noqa: E402
+
+PAGES = [ROOT / "README.md", *(ROOT / f"docs/{name}.md" for name in ("results", "tuning", "stress"))]
 RECORDS = Runner(None, ROOT / "results")
 SIX, TWO = ["A→D", "A→W", "D→A", "D→W", "W→A", "W→D"], ["A→D", "A→W"]
 LABELS = {
@@ -105,8 +112,22 @@ def headline():
     return [["", *map(LABELS.get, rows)], *([text, *(cell(*of(row)) for row in rows)] for text, of in lines.items())]
 
 
+def adapted():
+    found = ledger.read(ROOT / "results/stress.csv")
+    whole = {job: it for job, it in found.items() if (job.case, job.names, job.seed) == ("whole target", "real", 0)}
+    lines = [["", "Source model", "The guide's reading of the names alone", "`adapt`"]]
+    texts = "Office-31, mean of all six tasks", "Sketches, aerial scenes, road signs, blood cells and digits, mean"
+    for text, office in zip(texts, (True, False), strict=True):
+        some = {job: it for job, it in whole.items() if (job.tree == "office31") == office}
+        names, results = ledger.of_row(some, "names"), ledger.of_row(some, "adapt")
+        columns = [it.before for it in results], [it.after for it in names], [it.after for it in results]
+        lines.append([text, *(cell(*column) for column in columns)])
+    return lines
+
+
 load = cache(Recipe.load)
 TABLES = {
+    "adapt": adapted,
     "headline": headline,
     "papers": beside_the_papers,
     "small": lambda: by_task(
@@ -125,6 +146,11 @@ def filled(text):
     def table(found):
         return f"{found[1]}{markdown_table(TABLES[found[2]](), labels=3 if found[2] == 'settings' else 1)}\n"
 
+    def printed(found):
+        command = Template(found[2]).substitute(dict(re.findall(r'(?m)^(\w+)="(.*)"$', text)))
+        return found[1] + stress.main([*shlex.split(command), "--out", str(ROOT / "results"), "--table-only"]) + "\n"
+
+    text = re.sub(r"(?m)(^\$STRESS (.*)\n```\n\n)(?:\|.*\n)*", printed, text)
     return re.sub(r"(<!-- table: (\S+) -->\n\n)(?:\|.*\n)*", table, text)
 
 

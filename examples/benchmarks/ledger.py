@@ -62,7 +62,8 @@ def table(results, rows, by_case=False):
     lines = defaultdict(dict)
     for job, result in results.items():
         task = job.tree if job.task == "source:target" else job.task.replace(":", " → ")
-        lines["all" if by_case else task, job.case][job] = result
+        case = job.case if job.names == "real" else f"{job.case}, {job.names} names"
+        lines["all" if by_case else task, case][job] = result
     later = [row for row in rows if any(it.later for it in of_row(results, row))]
     cells = [["Task", "Case", "Images", "Source", *rows, *(f"{row}, later" for row in later)]]
     for line, found in (lines | {("Mean", ""): results} if len(lines) > 1 else lines).items():
@@ -95,7 +96,4 @@ def of_row(results, row):
 
 
 def _mean(results):
-    """= marks runs that took the shares to be equal."""
-    if not results:
-        return "–"
-    return f"{fmean(it.after for it in results):.1f}" + " =" * (not any(it.uneven for it in results))
+    return f"{fmean(it.after for it in results):.1f}" if results else "–"

@@ -33,6 +33,7 @@ from sfda_lightning.functional.metrics import accuracies
 # Their source model knows two fifths of the classes. The last two run with setting="open".
 OPEN = ("fifth unknown", "open set", "nothing unknown")
 CASES = ("no shift", *CUTS, *OPEN)
+NAMES = ("real", "numbered", "shuffled")
 
 
 def renamed(classes, names, chance):
@@ -101,7 +102,7 @@ def main(arguments=None):
     add("--rows", nargs="+", default=UNTRAINED, choices=ROWS)
     add("--draws", nargs="+", type=int, default=[0], metavar="N", help="each picks other classes and images")
     add("--seeds", nargs="+", type=int, default=[0], help="each has its own source model")
-    add("--names", default="real", choices=("real", "numbered", "shuffled"), help="the source model's class names")
+    add("--names", nargs="+", default=["real"], choices=NAMES, help="the source model's class names")
     add("--epochs", type=int, default=0, help="(default: each row's own)")
     add("--most", type=int, default=800, metavar="N", help="cut the cases from a sample of this size (default: 800)")
     add("--guide", help="(default: adapt's)")
@@ -116,11 +117,12 @@ def main(arguments=None):
     given = {"backbone": args.backbone, "image_size": args.image_size, "epochs": args.source_epochs}
     path, guide, results = args.out / "stress.csv", Guide(args.guide, cache=args.out / "guides"), {}
     stored = ledger.read(path)
-    for root, task, *choice in product(args.roots, args.tasks, args.cases, args.draws, args.seeds, args.rows):
+    choices = args.cases, args.draws, args.seeds, args.rows, args.names
+    for root, task, *choice in product(args.roots, args.tasks, *choices):
         source = SOURCES.get(task.split(":")[0]) or SOURCES.get(root.name, Source())
         source = replace(source, **{name: value for name, value in given.items() if value})
         models = f"{source.backbone} {source.image_size} {source.epochs} {args.guide or ''}".strip()
-        job = Job(root.name, task, *choice, args.names, args.most, args.epochs, models)
+        job = Job(root.name, task, *choice, args.most, args.epochs, models)
         runs = not args.table_only and (root / task.split(":")[0]).is_dir()
         if runs and (job.row in UNTRAINED or job not in ledger.read(path)):
             ledger.add(path, job, measure(root, job, source, guide, args.out))
@@ -128,9 +130,9 @@ def main(arguments=None):
             results[job] = result
     if not results:
         parser.error("There is no result for these roots and tasks.")
-    print(ledger.verdict_table(results) if args.verdicts else ledger.table(results, args.rows, args.by_case))
+    return ledger.verdict_table(results) if args.verdicts else ledger.table(results, args.rows, args.by_case)
 
 
 if __name__ == "__main__":
     logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
-    main()
+    print(main())

@@ -33,7 +33,7 @@ class NamesAlone(ClassifierModule):
         self.guide = guide if isinstance(guide, Guide) else Guide(guide)
         if guide is None or type(self.guide.model).vote is GuideModel.vote:
             raise ValueError(f"NamesAlone needs a guide that reads text, such as {SIGLIP2}.")
-        self.names = assumptions(self.model, "uniform", self.setting, self.rejection, descriptions or {}).names
+        self.assumptions = assumptions(self.model, "uniform", self.setting, self.rejection, descriptions or {})
 
     def on_test_start(self) -> None:
         if self.data.validates_on_training_images:
@@ -51,4 +51,5 @@ class NamesAlone(ClassifierModule):
             embeddings = self.guide.features[batch.indices]
         else:
             embeddings = reader.embed(self.views.test(batch.images, reader.preprocessing.image_size)).float()
-        return Outputs(batch.indices, embeddings, cast(Votes, reader.vote(embeddings, self.names)).names), batch.labels
+        votes = cast(Votes, reader.vote(embeddings, self.assumptions.names))
+        return Outputs(batch.indices, embeddings, votes.names), batch.labels
