@@ -85,7 +85,7 @@ def consensus(
             taught = torch.where((given >= 0) & (given < len(swapped)), torch.searchsorted(present, given), -1)
             if open_set:
                 said = given.where(given < 0, (taught >= 0).long())
-                known = overruled(known.long(), 2, likeness(looks.joint(), neighbours), said).bool()
+                known = overruled(known.long(), 2, looks.alike(neighbours), said).bool()
 
         # Each N x K or N x D tensor of a large target is a good part of the memory, so none is kept beyond its use.
         names_mean = 0.0 if names is None else NAME_WEIGHT * names[known].mean(0)
@@ -100,9 +100,8 @@ def consensus(
             evidence[rows] -= evenness * names_mean
             agreed = refine(evidence[rows], looks.centred(rows, evenness), near, shares)
             if (taught >= 0).any():
-                alike = likeness(looks.joint(), neighbours)[rows]
-                evidence[rows] = taught_evidence(evidence[rows], agreed, alike, taught[rows])
-                del agreed, alike
+                evidence[rows] = taught_evidence(evidence[rows], agreed, looks.alike(neighbours)[rows], taught[rows])
+                del agreed
                 agreed = refine(evidence[rows], looks.centred(rows, evenness), near, shares, taught[rows])
             soft = evidence.softmax(1).index_put_((known,), agreed)
         else:
@@ -125,6 +124,9 @@ class _Looks(NamedTuple):
             return torch.cat([weight * F.normalize(part.float()) for weight, part in weighted], 1)
 
         return rowwise(beside, *(part for part in self if part is not None))
+
+    def alike(self, neighbours: Tensor) -> Tensor:
+        return likeness(joint := self.joint(), neighbours, out=joint)
 
     def centred(self, rows: Tensor | slice, share: Tensor | float) -> Tensor:
         """The guide's unit embeddings of these `rows`, less a `share` of their mean."""

@@ -13,14 +13,16 @@ MOST_DENIAL = 8.0  # logits. However sure the other witnesses are, the labels ca
 SAMPLE = 3000  # images that are compared in pairs, so the cost grows with N and not N²
 
 
-def likeness(points: Tensor, neighbours: Tensor | None = None) -> Tensor:
-    """Unit vectors without what all the images share, each blended with its neighbours'."""
-    neighbours, mean = nearest_others(points) if neighbours is None else neighbours, points.mean(0)
+def likeness(points: Tensor, neighbours: Tensor | None = None, out: Tensor | None = None) -> Tensor:
+    """Unit vectors without what all the images share, each blended with its neighbours'. `out` may be `points`."""
+    used, places = (nearest_others(points) if neighbours is None else neighbours).unique(return_inverse=True)
+    mean = points.mean(0)
+    around = F.normalize(points[used] - mean)
 
-    def blended(own: Tensor, neighbours: Tensor) -> Tensor:
-        return F.normalize(F.normalize(own - mean) + F.normalize(points[neighbours] - mean, dim=2).mean(1))
+    def blended(own: Tensor, places: Tensor) -> Tensor:
+        return F.normalize(F.normalize(own - mean) + F.embedding_bag(places, around))
 
-    return rowwise(blended, points, neighbours)
+    return rowwise(blended, points, places, out=out)
 
 
 def taught_evidence(evidence: Tensor, belief: Tensor, points: Tensor, given: Tensor) -> Tensor:
