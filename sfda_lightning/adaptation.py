@@ -117,9 +117,10 @@ def adapt(
         module.target_pass.reviews_each_epoch, settings["check_val_every_n_epoch"] = False, epochs
     trainer = resumable_trainer(workshop.checkpoint, **settings)
     with _claims(results, trainer):
-        if (used := guide_of(module, settings)) and not workshop.checkpoint.exists():
-            used.model.preprocessing  # noqa: B018 (a guide that cannot be had says so before any work)
         reuses_passes = alone and data.paths == data.training_paths
+        fits_at_once = reuses_passes and trainer.world_size == 1  # and loads the guide only if it must
+        if (used := guide_of(module, settings)) and not (fits_at_once or workshop.checkpoint.exists()):
+            used.model.preprocessing  # noqa: B018 (a guide that cannot be had says so before any work)
         result = AdaptJob(trainer, module, data, workshop, guard, logger, upload_images, reuses_passes).launch()
     for note in result.notes if trainer.is_global_zero else ():
         log.warning(note)
