@@ -32,7 +32,6 @@ from sfda_lightning.workshop import RESULTS, UNFINISHED, Workshop, refuse_replac
 Images = str | Path | Dataset | DataLoader | L.LightningDataModule
 C = TypeVar("C", bound=L.Callback)
 SKIP_IMAGES = {"limit_predict_batches": 1.0, "fast_dev_run": False}  # Trainer options, unless they have these values
-SETS_VALIDATIONS = {"max_epochs", "max_steps", "check_val_every_n_epoch", "val_check_interval"}
 TO_CHECK = " To check that result against these labels, with no training, call `check(out, labels)`."
 log = logging.getLogger(__name__)
 
@@ -68,7 +67,7 @@ def adapt(
         method: A method's class. None is `Consensus`, or `SHOT` if there is neither a guide nor a label that teaches.
         guide: The frozen model that helps decide the labels, or None for none. It is downloaded at its first use.
             A method without pseudo-labels does not use it. Given by name, its embeddings are kept for the next call.
-        epochs: Passes over the images. None is 5 at most, and for `Consensus` more on a set of under 768.
+        epochs: Passes over the images. None is 5 at most, and for `Consensus` more where one has under 24 steps.
         batch_size: Over all the devices. None is the DataModule's or DataLoader's, or else 32 for `Consensus` and 64.
         num_workers: Loader processes for each device. None is the DataModule's or DataLoader's, or else 0.
         overwrite: Whether to replace an earlier result in `out`.
@@ -95,7 +94,6 @@ def adapt(
     if teaches and not any(it.requires_grad for it in module.model.head.parameters()):
         # A fixed head would keep the classes where the source model put them.
         module = _method(kind, source, guide, {"train_head": True} | options, callbacks)
-    # Anyone else's code may read each epoch's scores, or change the model outside a step.
     alone = kind in (Consensus, SHOT) and not (logger or callbacks or given.get("logger"))
     data.bind(module.model, module.setting)
     if found:
@@ -112,16 +110,11 @@ def adapt(
     _callback(settings, LabelFreeScores)
     guard = _callback(settings, CollapseGuard)
     workshop = Workshop(out, run_name(module, data, settings), overwrite)
-    if alone and kind is Consensus and guide is not None and SETS_VALIDATIONS.isdisjoint(given):
-        # The labels are fixed, so a pass before the last epoch would only draw a curve.
-        module.target_pass.reviews_each_epoch, settings["check_val_every_n_epoch"] = False, epochs
     trainer = resumable_trainer(workshop.checkpoint, **settings)
     with _claims(results, trainer):
-        reuses_passes = alone and data.paths == data.training_paths
-        fits_at_once = reuses_passes and trainer.world_size == 1  # and loads the guide only if it must
-        if (used := guide_of(module, settings)) and not (fits_at_once or workshop.checkpoint.exists()):
-            used.model.preprocessing  # noqa: B018 (a guide that cannot be had says so before any work)
-        result = AdaptJob(trainer, module, data, workshop, guard, logger, upload_images, reuses_passes).launch()
+        if trainer.world_size > 1 and (used := guide_of(module, settings)) and not workshop.checkpoint.exists():
+            used.model.preprocessing  # noqa: B018 (a guide that cannot be had says so once, and not in each process)
+        result = AdaptJob(trainer, module, data, workshop, guard, logger, upload_images, alone).launch()
     for note in result.notes if trainer.is_global_zero else ():
         log.warning(note)
     return result
@@ -148,8 +141,7 @@ def predict(
     _refuse_replacing_source(model, [out])
     refuse_replacing([out], overwrite)
     module = Method(_classifier(model), setting="open" if open_set else "closed")
-    data = copy.copy(_datamodule(images, None, batch_size, num_workers))
-    data.streams = True
+    data = _datamodule(images, None, batch_size, num_workers)
     defaults = {"logger": False, "enable_checkpointing": False}
     trainer = L.Trainer(**_trainer_settings(module.model, defaults | (trainer_options or {})))
     with _claims([out], trainer):
@@ -231,7 +223,8 @@ def _datamodule(
 def _trainer_settings(model: Classifier, options: dict[str, Any]) -> dict[str, Any]:
     check_spelling(options, L.Trainer)
     for name, harmless in SKIP_IMAGES.items():
-        if options.get(name) not in (None, harmless):
+        value = options.get(name)
+        if value not in (None, harmless) or (value and isinstance(value, int)):  # 1 is one batch, and 1.0 is all
             raise ValueError(f"Remove {name} from trainer_options: the results would lack some of the images.")
     defaults: dict[str, Any] = {"devices": 1, "enable_model_summary": False, "num_sanity_val_steps": 0}
     if not any(isinstance(plugin, Precision) for plugin in as_list(options.get("plugins"))):

@@ -151,3 +151,8 @@ class HookedModule(LightningModule):
         self._hparams = AttributeDict(plain(dict(self.hparams)))
         self._hparams_initial = copy.deepcopy(self._hparams)
         return sorted(collect_init_args(frame, [], classes=(HookedModule,))[-1])
+
+
+def is_stopping(trainer: Trainer) -> bool:
+    """Whether something has asked the fit to stop, and `min_epochs` and `min_steps` let it."""
+    return trainer.should_stop and trainer.fit_loop._can_stop_early

@@ -2,7 +2,8 @@
 
 import tempfile
 import warnings
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -15,7 +16,7 @@ from lightning.pytorch.loggers import Logger, WandbLogger
 from sfda_lightning import internals
 from sfda_lightning.callbacks import CollapseGuard, NonFiniteError, State
 from sfda_lightning.data import DomainDataModule
-from sfda_lightning.methods import Method
+from sfda_lightning.methods import Consensus, Method
 from sfda_lightning.models import Classifier
 from sfda_lightning.outputs import Outputs
 from sfda_lightning.reporting import Report, Verdict, write_predictions
@@ -85,6 +86,16 @@ def _run_apart(job: Job, file: Path) -> None:
         torch.save((result, job.module.state_dict(), states), file)
 
 
+@contextmanager
+def _setting(owner: object, name: str, value: object) -> Iterator[None]:
+    earlier = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, earlier)
+
+
 class _Rows(L.Callback):
     """Turns each batch into rows of the file, so that no features or logits pile up."""
 
@@ -103,7 +114,8 @@ class PredictJob(Job):
 
     def run(self) -> None:
         internals.callbacks(self.trainer).append(made := _Rows(self.data.paths))
-        self.predict(return_predictions=False)
+        with _setting(self.data, "streams", True):
+            self.predict(return_predictions=False)
         if [row[0] for row in made.rows] != made.paths:
             raise ValueError(SKIPPED)
         if self.trainer.is_global_zero:
@@ -118,24 +130,37 @@ class AdaptJob(Job):
     guard: CollapseGuard
     logger: Logger | None
     upload_images: bool
-    reuses_passes: bool  # whether the fit's first and last pass are what predicting before and after it would give
+    alone: bool  # no code of the user's runs, which might read each epoch's scores or change the model between steps
 
     def launch(self) -> Adaptation:
         return Adaptation(self.module, self.data.paths, *super().launch())
 
     def run(self) -> tuple[Outputs, Outputs, list[str], Verdict]:
-        before = None if self.reuses_passes else self._outputs()
-        with suppress(NonFiniteError), warnings.catch_warnings():  # the guard has gone back to sound weights
-            warnings.filterwarnings("ignore", ".*does not have many workers")
-            warnings.filterwarnings("ignore", "Total length of `list`")  # unlabelled images have no validation
-            fit_or_resume(self.trainer, self.module, self.data, self.workshop.checkpoint)
-        self.after = (self.reuses_passes and self.module.target_pass.latest) or self._outputs()
+        # Then the fit's own first and last pass are the predictions.
+        same = self.data.scores_training_images and type(self.module).predict_step is Method.predict_step
+        before = None if same else self._outputs()
+        self._fit()
+        self.after = (same and self.alone and self.module.target_pass.latest) or self._outputs()
         scores: Any = self.module.states["scores"]
-        # With no first pass there was no step either.
-        self.before = before or (self.after if scores.refreshed_at is None else scores.source.cpu())
+        self.before = before or (self.after if scores.refreshed_at is None else scores.source.cpu())  # None: no step
         conclusions: Any = self._deliver() if self.trainer.is_global_zero else None
         notes, verdict = self.trainer.strategy.broadcast(conclusions)  # so the others also wait for the files
         return self.before, self.after, notes, verdict
+
+    def _fit(self) -> None:
+        trainer, module = self.trainer, self.module
+        # A guide's labels are fixed, so a pass before the last epoch would only draw a curve.
+        sparing = self.alone and isinstance(module, Consensus) and hasattr(module, "guide")
+        if sparing and (trainer.check_val_every_n_epoch, trainer.val_check_interval) == (1, 1.0):
+            trainer.check_val_every_n_epoch = trainer.max_epochs or 1
+        with (
+            _setting(module.target_pass, "reviews_each_epoch", not sparing),
+            suppress(NonFiniteError),  # the guard has gone back to sound weights
+            warnings.catch_warnings(),
+        ):
+            warnings.filterwarnings("ignore", ".*does not have many workers")
+            warnings.filterwarnings("ignore", "Total length of `list`")  # unlabelled images have no validation
+            fit_or_resume(trainer, module, self.data, self.workshop.checkpoint)
 
     def _outputs(self) -> Outputs:
         batches = self.predict()

@@ -319,7 +319,9 @@ def terminate(*_):
     os.kill(os.getpid(), signal.SIGTERM)
 
 
-@pytest.mark.parametrize(("hook", "steps"), [("on_predict_start", [1, 2, 3]), ("on_train_end", [])])
+@pytest.mark.parametrize(
+    ("hook", "steps"), [("on_fit_start", [1, 2, 3]), ("on_train_end", []), ("on_predict_start", [])]
+)
 def test_sigterm_exits_with_143_and_the_same_call_goes_on(photos, out, no_report, hook, steps):
     handler = signal.getsignal(signal.SIGTERM)
     with pytest.raises(SystemExit, match="143"):

@@ -6,9 +6,10 @@ from collections import Counter
 import pytest
 import torch
 from lightning import Callback
-from lightning.pytorch.callbacks import Timer
+from lightning.pytorch.callbacks import LambdaCallback, Timer
 from PIL import Image
 from torch.nn.modules.module import register_module_forward_hook
+from torchvision.transforms.functional import resize
 
 from sfda_lightning import SHOT, predict
 from sfda_lightning.callbacks import Guide
@@ -48,23 +49,36 @@ class Keeps(MeanColour):
         return super().embed(images)
 
 
-@pytest.mark.parametrize(("size", "cache_gb", "times"), [(8, 1, 1), (64, 1, 2), (8, 24 * 18 * 18 * 3e-9 + 1e-7, 2)])
+@pytest.mark.parametrize(("size", "cache_gb", "times"), [(8, 1, 1), (300, 1, 2), (8, 24 * 18 * 18 * 3e-9 + 1e-7, 2)])
 def test_one_decoding_serves_the_model_and_a_guide_that_fits(photos, tmp_path, decodes, size, cache_gb, times):
-    run(data := ImageFolderDataModule(photos, cache_gb=cache_gb), tmp_path / "out", guide=(guide := Keeps(size)))
+    run(
+        data := ImageFolderDataModule(photos, cache_gb=cache_gb),
+        tmp_path / "out",
+        guide=(guide := Keeps(size)),
+        callbacks=[Callback()],
+    )
     assert list(decodes.values()) == [times] * 24
     alone = (torch.stack([read_image(file, it.preprocessing) for file in data.files]) for it in (guide, toy_model()))
     assert guide.seen.equal(Views().test(next(alone), size))
     assert data.scoring_images[list(range(24))].images.equal(next(alone))
 
 
-def test_a_guide_leaves_the_models_pixels_of_a_large_photo_as_they_are(photos, tmp_path):
-    Image.effect_noise((1300, 900), 80).save(file := photos / "red/large.jpg")
-    run(data := ImageFolderDataModule(photos), tmp_path / "out", epochs=1)
-    assert data.scoring_images[[data.files.index(file)]].images[0].equal(read_image(file, toy_model().preprocessing))
+class OwnReader(ImageFolderDataModule):
+    def reader(self):
+        return lambda file, size: resize(read_image(file, decoding.Whole((99, 99))), list(size.resize_shape)), 1
+
+
+@pytest.mark.parametrize("kind", [ImageFolderDataModule, OwnReader])
+def test_each_network_gets_the_pixels_of_a_large_photo_that_it_would_alone(photos, tmp_path, kind):
+    Image.effect_noise((1300, 1100), 80).save(file := photos / "red/large.jpg")
+    run(data := kind(photos), tmp_path / "out", guide=(guide := Keeps(100)), epochs=1)
+    at, (read, _) = data.files.index(file), data.reader()
+    assert data.scoring_images[[at]].images[0].equal(read(file, toy_model().preprocessing))
+    assert guide.seen[at].equal(Views().test(read(file, guide.preprocessing)[None], 100)[0])
 
 
 @pytest.mark.parametrize(
-    ("options", "passes"), [({}, 3), ({"trainer": {"max_steps": 2}}, 4), ({"guide": None, "method": SHOT}, 5)]
+    ("options", "passes"), [({}, 3), ({"trainer": {"max_epochs": 2}}, 3), ({"guide": None, "method": SHOT}, 5)]
 )
 def test_with_nobody_watching_it_makes_fewer_passes_for_the_same_result(photos, tmp_path, options, passes):
     passed, encoder = [], type(toy_model().encoder)
@@ -80,6 +94,7 @@ def test_with_nobody_watching_it_makes_fewer_passes_for_the_same_result(photos, 
     torch.testing.assert_close((quick.before, quick.after), (watched.before, watched.after))
     assert quick.method.history.epochs[-1] == watched.method.history.epochs[-1]
     assert all("scores/confidence" in epoch for epoch in watched.method.history.epochs)
+    assert quick.method.target_pass.reviews_each_epoch
 
 
 @pytest.mark.parametrize("trainer", [{}, {"max_time": {"seconds": 2}}])
@@ -92,6 +107,13 @@ def test_an_unwatched_run_is_still_judged_at_its_end(tmp_path, write_photos, mon
     assert "it was told to" in result.notes[0]
     assert differing(result.model.state_dict(), toy_model().state_dict()) == []
     torch.testing.assert_close(result.after, result.before)
+
+
+def test_a_dip_is_no_collapse_while_min_epochs_keep_a_stopped_run_going(photos, tmp_path, monkeypatch):
+    faults = iter([None, "a dip", None, None])
+    monkeypatch.setattr("sfda_lightning.callbacks.CollapseGuard._fault", lambda *_: next(faults))
+    stop = LambdaCallback(on_train_batch_end=lambda trainer, *_: setattr(trainer, "should_stop", True))
+    assert run(photos, tmp_path / "out", callbacks=[stop], trainer={"min_epochs": 3}).notes == []
 
 
 def test_each_tower_is_loaded_alone_and_a_second_call_loads_neither(photos, tmp_path, monkeypatch):

@@ -1,10 +1,10 @@
-"""How long a user waits for `adapt` and `predict`, beside the least that they could. Run it on an idle machine.
+"""How long a user waits for `adapt` and `predict`, on the CPU. Run it on an idle machine.
 
   python examples/benchmarks/waiting.py source.safetensors data/office31/webcam/images
 
 adapt       a first call, and a second with the data set's own labels for the images that the first asked about
 plain       SHOT in plain_loops.py for --plain-epochs, scaled to the 15 that its paper trains for
-guide       the guide's pass in a fit, with its loading and the decoding, against its encoder on a tensor in memory
+guide       the guide's pass in a fit, with the decoding, against its encoder on a tensor in memory. Names are apart.
 predict     the whole call, against the network on a tensor in memory
 
 Each part runs in a new process with an empty cache of embeddings. Its imports are timed only for `adapt`.
@@ -26,7 +26,7 @@ from multiprocessing import get_context
 from pathlib import Path
 
 PAPER_EPOCHS = 15
-QUIET = {"enable_progress_bar": False}
+QUIET = {"enable_progress_bar": False, "accelerator": "cpu"}
 
 
 @contextmanager
@@ -62,7 +62,8 @@ def adapting(args, folder, scratch):
         from sfda_lightning import adapt
 
         result = adapt(args.model, folder, scratch / call, labels=labels, trainer_options=QUIET)
-    for name, outputs in {"source model": result.before, f"after the {call} call": result.after}.items():
+    first = {"source model": result.before, "adapted": result.after}
+    for name, outputs in ({"with the labels, on the other images": result.after} if labels else first).items():
         pairs = zip(result.paths, outputs.predictions.tolist(), strict=True)
         right = [Path(path).parts[0] == result.model.classes[at] for path, at in pairs if path not in (labels or {})]
         figures[f"{name}, %"] = 100 * sum(right) / len(right)
@@ -76,11 +77,16 @@ def plain(args, folder, _):
     from sfda_lightning import Classifier
 
     torch.manual_seed(0)
-    figures, name = {}, f"plain SHOT, {args.plain_epochs} epochs"
-    loop = SHOT(Classifier.load(args.model), sorted(folder.glob("*/*")), 64, 0, torch.device("cpu"))
-    with timed(figures, f"{name}, s"):
-        figures[f"{name}, %"] = 100 * loop.fit(args.plain_epochs)
-    return figures | {f"scaled to {PAPER_EPOCHS}, s": figures[f"{name}, s"] * PAPER_EPOCHS / args.plain_epochs}
+    figures, loop = {}, SHOT(Classifier.load(args.model), sorted(folder.glob("*/*")), 64, 0, torch.device("cpu"))
+    with timed(figures, "fit"):
+        loop.fit(args.plain_epochs)
+    with timed(figures, "scoring"):
+        loop.whole_target()
+    epoch = figures["fit"] / args.plain_epochs
+    return {
+        f"plain SHOT, scaled to {PAPER_EPOCHS} epochs, s": PAPER_EPOCHS * epoch,
+        "the same without its passes for accuracy, s": PAPER_EPOCHS * (epoch - figures["scoring"]),
+    }
 
 
 def guiding(args, folder, _):
@@ -93,8 +99,6 @@ def guiding(args, folder, _):
 
     class Timed(Guide):
         def on_train_start(self, trainer, method):
-            self.model.vote(self.model.embed(pixels).detach(), method.assumptions.names)  # names take their own time
-            self.model.release()
             with timed(figures, "guide, s"):
                 super().on_train_start(trainer, method)
 
@@ -104,10 +108,11 @@ def guiding(args, folder, _):
                 return super().train_dataloader()
 
     figures, model, guide, data = {}, Classifier.load(args.model), Timed(), Decoding(folder, batch_size=32)
-    pixels = torch.rand(1, 3, *(size := guide.model.preprocessing.crop_shape))
+    with timed(names := {}, "reading the names, s"):
+        guide.model.vote(guide.model.read(model.classes, torch.device("cpu")), model.classes)
     trainer(model, accelerator="cpu", max_steps=1).fit(Consensus(model, guide=guide), data)
-    least = bare(guide.model.embed, data.num_images, size, 32, model)
-    return figures | {"bare encoder, s": least, "guide's share, %": 100 * least / sum(figures.values())}
+    least = bare(guide.model.embed, data.num_images, guide.model.preprocessing.crop_shape, 32, model)
+    return names | figures | {"bare encoder, s": least, "guide's share, %": 100 * least / sum(figures.values())}
 
 
 def predicting(args, folder, scratch):
@@ -115,7 +120,7 @@ def predicting(args, folder, scratch):
 
     figures, model = {}, Classifier.load(args.model)
     with timed(figures, "predict, s"):
-        predict(model, folder, scratch / "predictions.csv", trainer_options=QUIET | {"accelerator": "cpu"})
+        predict(model, folder, scratch / "predictions.csv", trainer_options=QUIET)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
     least = bare(model, len(list(folder.glob("*/*"))), model.preprocessing.crop_shape, 64, model)
     share = 100 * least / figures["predict, s"]

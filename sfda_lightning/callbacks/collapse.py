@@ -9,6 +9,7 @@ from torch import Tensor
 from sfda_lightning.fit.guard import NonFiniteError
 from sfda_lightning.fit.state import Host, Watcher
 from sfda_lightning.functional.scores import effective_number
+from sfda_lightning.internals import is_stopping
 from sfda_lightning.target import Assumptions, Target
 
 
@@ -58,7 +59,7 @@ class CollapseGuard(Watcher):
         if not fault:
             self._keep(method)
         # A guide's labels are fixed and pull the model back from a dip, so with one only the end is judged.
-        elif self.cause or not target.guided or method.progress >= 1 or method.trainer.should_stop:
+        elif self.cause or not target.guided or method.progress >= 1 or is_stopping(method.trainer):
             self.cause, method.trainer.should_stop = fault, True
             self._restore(method)
         return {}

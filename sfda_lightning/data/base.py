@@ -123,9 +123,14 @@ class DomainDataModule(LightningDataModule):
         return any(entry.label is None for entry in self._domain.at(self._domain.training))
 
     @property
+    def scores_training_images(self) -> bool:
+        """Whether prediction passes over the training images, in the order of `target_dataloader`."""
+        return self._domain.scoring is self._domain.training
+
+    @property
     def validates_on_training_images(self) -> bool:
-        """Whether validation passes over the training images, in the order of `target_dataloader`."""
-        return self._domain.scoring is self._domain.training and self._can_score
+        """Whether validation does too."""
+        return self.scores_training_images and self._can_score
 
     @property
     def paths(self) -> list[str]:
@@ -199,7 +204,8 @@ class DomainDataModule(LightningDataModule):
 
     def train_dataloader(self) -> TrainingLoader:
         cache, wanted = self._bound_cache, getattr(self._trainer.lightning_module, "guide_preprocessing", None)
-        if wanted and self._contents and max(wanted.resize_shape) <= draft_side(cache.preprocessing):
+        reads_files = type(self).reader is DomainDataModule.reader
+        if wanted and reads_files and draft_side(wanted) == draft_side(cache.preprocessing):
             self._guides_cache = self._guides_cache or cache.sibling(wanted)
         # The scoring images too, so that one error names every unreadable file before training starts.
         cache.fill(np.arange(len(self._domain.entries)), self._trainer, self._guides_cache)

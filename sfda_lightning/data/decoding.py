@@ -22,6 +22,7 @@ import_module("pillow_heif" if find_spec("pillow_heif") else "pi_heif").register
 
 MAX_PIXELS = 80_000_000
 DRAFT_PIXELS = 1_000_000  # a larger JPEG is decoded at a reduced scale
+LEAST_DRAFT = 512  # alike for the usual sizes, so that a model and a guide can share a decoding
 FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "HEIF", "AVIF", "JPEG2000", "PPM")
 SUFFIXES = frozenset(suffix for suffix, name in Image.registered_extensions().items() if name in (*FORMATS, "MPO"))
 # Images that are refused by name, not skipped. Pillow would open a raw file's thumbnail as a TIFF.
@@ -95,7 +96,7 @@ def opens(file: str) -> bool:
 
 def draft_side(preprocessing: Resizing) -> int:
     """The least length that each side of a large JPEG keeps when it is decoded."""
-    return 2 * max(preprocessing.resize_shape)  # either side may be the longer once the image is upright
+    return max(LEAST_DRAFT, 2 * max(preprocessing.resize_shape))  # either side may be the longer once upright
 
 
 def _decode(path: Path, preprocessing: Resizing, bits: int | None) -> Tensor:

@@ -106,7 +106,7 @@ class TargetPass(State):
         self._pass = None
 
     def on_train_epoch_end(self, trainer: Trainer, method: Any) -> None:
-        if self.reviews_each_epoch or method.progress >= 1 or trainer.should_stop:
+        if self.reviews_each_epoch or method.progress >= 1 or internals.is_stopping(trainer):
             self._review(method, _of_kind(Watcher, method))
 
     def on_validation_epoch_start(self, trainer: Trainer, method: Any) -> None:

@@ -15,7 +15,6 @@ class OwnCodeSuite(MethodSuite):
 
     test_resumes_after_a_kill = None  # what is saved and restored is tested in the same process
     test_a_non_finite_loss_leaves_the_last_good_checkpoint = None
-    test_a_compiled_network_runs_and_leaves_checkpoints_unchanged = None
 
     @pytest.mark.parametrize("count", [20, 2])
     def test_trains_on_any_number_of_images(self, count):
@@ -44,7 +43,7 @@ class VariantSuite(OwnCodeSuite):
     test_the_schedule_spans_the_run = None
     test_the_users_loader_optimiser_and_views = None
     test_the_teacher_moves_once_per_optimiser_step = None
-    test_ddp_spawn = None
+    test_a_compiled_network_runs_and_leaves_checkpoints_unchanged = None
 
 
 class TestSHOT(MethodSuite):
