@@ -1,6 +1,7 @@
 """The benchmark scripts do the work that they say. Nothing here is timed."""
 
 import importlib
+from argparse import Namespace
 from pathlib import Path
 
 import pytest
@@ -10,8 +11,10 @@ from torch.nn.modules.module import register_module_forward_hook
 from sfda_lightning import Views
 from sfda_lightning.callbacks import TransportLabels
 from sfda_lightning.data import ImageFolderDataModule
+from sfda_lightning.reporting import read_predictions
 from sfda_lightning.testing.operations import Operations
 from sfda_lightning.testing.toys import toy_model
+from tests.toy_guide import Reads
 
 
 @pytest.fixture
@@ -73,6 +76,19 @@ def test_labelling_holds_no_more_than_a_row_of_embeddings_for_each_image(example
         with Operations() as operations:
             part()
         assert 0 < operations.largest <= images * (scale.WIDTH + scale.GUIDE_WIDTH), name
+
+
+def test_waiting_times_two_calls_and_predict_on_a_sample(example, tmp_path, write_photos, monkeypatch, no_report):
+    waiting, photos = example("waiting"), write_photos(tmp_path / "photos", labelled=True)
+    monkeypatch.setattr("sfda_lightning.callbacks.guide.ImageTextGuide", lambda _: Reads())
+    toy_model().save(model := tmp_path / "model.safetensors")
+    args, folder = Namespace(model=model, plain_epochs=1), waiting.sampled(photos, 70, False, tmp_path / "sample")
+    parts = [part for name in ("adapt", "plain", "predict") for part in waiting.PARTS[name]]
+    first, second, plain, predicted = (part(args, folder, tmp_path) for part in parts)
+    assert len(read_predictions(tmp_path / "predictions.csv")) == 70
+    assert len((tmp_path / "second/labels_used.csv").read_text().splitlines()) == 31
+    assert first["adapted, %"] >= first["source model, %"] > 50 and "adapt, second call, s" in second
+    assert max(plain, key=plain.get).startswith("plain SHOT") and predicted["predict's share, %"] > 0
 
 
 def test_the_gpu_check_passes_on_the_cpu(example, capsys):
