@@ -45,12 +45,9 @@ FIVE = [task for task in SHIFTS.tasks if task.endswith("/source→target")]
 
 
 def score(recipe, row, task, seed=0, metric="accuracy"):
-    """In percent, from the run in bf16 where there is one. None if there is no record."""
-    for precision in ("bf16-mixed", "32-true"):
-        [run] = recipe.runs([task], [row], [seed], precision).values()
-        if record := RECORDS.read(run):
-            return 100 * record["metrics"][metric]
-    return None
+    """In percent, from the run in bf16. None if there is no record."""
+    [run] = recipe.runs([task], [row], [seed], "bf16-mixed").values()
+    return 100 * record["metrics"][metric] if (record := RECORDS.read(run)) else None
 
 
 def cell(*scores):
@@ -115,7 +112,7 @@ def headline():
 def adapted():
     found = ledger.read(ROOT / "results/stress.csv")
     whole = {job: it for job, it in found.items() if (job.case, job.names, job.seed) == ("whole target", "real", 0)}
-    lines = [["", "Source model", "The guide's reading of the names alone", "`adapt`"]]
+    lines = [["", "Source model", "The guide's reading of the names alone", "Adapted"]]
     texts = "Office-31, mean of all six tasks", "Sketches, aerial scenes, road signs, blood cells and digits, mean"
     for text, office in zip(texts, (True, False), strict=True):
         some = {job: it for job, it in whole.items() if (job.tree == "office31") == office}
@@ -130,10 +127,8 @@ TABLES = {
     "adapt": adapted,
     "headline": headline,
     "papers": beside_the_papers,
-    "small": lambda: by_task(
-        SMALL, ["source", "shot-im", "shot", "shot-helped", "aad", "crco", "crco-aad", "ebpr"], SIX
-    ),
-    "baselines": lambda: by_task(SMALL, ["source", "adabn", "tent", "nrc", "adacontrast"], TWO),
+    "small": lambda: by_task(SMALL, ["source", "shot", "shot-helped", "aad", "crco", "crco-aad", "ebpr"], SIX),
+    "baselines": lambda: by_task(SMALL, ["source", "adabn", "tent", "shot-im", "nrc", "adacontrast"], TWO),
     "shifts": lambda: by_task(SHIFTS, ["source", "shot", "shot-helped", "ebpr"], FIVE),
     "all": lambda: by_task(SHIFTS.changed(image_size=64), LABELS, FIVE),
     "settings": other_settings,
