@@ -2,8 +2,7 @@
 
 import tempfile
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -16,6 +15,7 @@ from lightning.pytorch.loggers import Logger, WandbLogger
 from sfda_lightning import internals
 from sfda_lightning.callbacks import CollapseGuard, NonFiniteError, State
 from sfda_lightning.data import DomainDataModule
+from sfda_lightning.fit.passes import restoring
 from sfda_lightning.methods import Consensus, Method
 from sfda_lightning.models import Classifier
 from sfda_lightning.outputs import Outputs
@@ -86,16 +86,6 @@ def _run_apart(job: Job, file: Path) -> None:
         torch.save((result, job.module.state_dict(), states), file)
 
 
-@contextmanager
-def _setting(owner: object, name: str, value: object) -> Iterator[None]:
-    earlier = getattr(owner, name)
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        setattr(owner, name, earlier)
-
-
 class _Rows(L.Callback):
     """Turns each batch into rows of the file, so that no features or logits pile up."""
 
@@ -114,7 +104,8 @@ class PredictJob(Job):
 
     def run(self) -> None:
         internals.callbacks(self.trainer).append(made := _Rows(self.data.paths))
-        with _setting(self.data, "streams", True):
+        with restoring([self.data], "streams"):
+            self.data.streams = True
             self.predict(return_predictions=False)
         if [row[0] for row in made.rows] != made.paths:
             raise ValueError(SKIPPED)
@@ -154,10 +145,11 @@ class AdaptJob(Job):
         if sparing and (trainer.check_val_every_n_epoch, trainer.val_check_interval) == (1, 1.0):
             trainer.check_val_every_n_epoch = trainer.max_epochs or 1
         with (
-            _setting(module.target_pass, "reviews_each_epoch", not sparing),
+            restoring([module.target_pass], "reviews_each_epoch"),
             suppress(NonFiniteError),  # the guard has gone back to sound weights
             warnings.catch_warnings(),
         ):
+            module.target_pass.reviews_each_epoch = not sparing
             warnings.filterwarnings("ignore", ".*does not have many workers")
             warnings.filterwarnings("ignore", "Total length of `list`")  # unlabelled images have no validation
             fit_or_resume(trainer, module, self.data, self.workshop.checkpoint)

@@ -6,7 +6,6 @@ from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from itertools import chain
 from pathlib import Path
-from typing import cast
 
 import torch
 from lightning import Trainer
@@ -40,37 +39,41 @@ class EmbeddingCache:
 
     def holds(self, guide: GuideModel, data: DomainDataModule, trainer: Trainer) -> bool:
         """Whether, on every process, some earlier pass covered all the training images."""
-        found = self._find(_maker(guide, type(guide).embed, trainer.precision), data.versions)
-        return trainer.strategy.reduce_boolean_decision(found is not None)
+        maker = _maker(guide, type(guide).embed, trainer.precision)
+        return trainer.strategy.reduce_boolean_decision(self._find(maker, _keys(maker, data.versions)))
 
     def embeddings(self, guide: GuideModel, data: DomainDataModule, trainer: Trainer) -> Tensor:
         """From an earlier pass, or else from a new one."""
         maker = _maker(guide, type(guide).embed, trainer.precision)
-        if not self.holds(guide, data, trainer):
-            self._keep(maker, data.versions, _embed(guide, data, trainer).cpu(), trainer)
-        return cast(Tensor, self._find(maker, data.versions))
+        keys = _keys(maker, data.versions)
+        if not trainer.strategy.reduce_boolean_decision(self._find(maker, keys)):
+            self._keep(maker, keys, _embed(guide, data, trainer).cpu(), trainer)
+        return self._rows(maker, keys)
 
     def recall_names(self, guide: GuideModel, names: Sequence[str], trainer: Trainer) -> None:
         """Give a guide with a text tower these names' embeddings from an earlier run, or have it read them now."""
         if not isinstance(guide, ImageTextGuide):
             return
         maker, names = _maker(guide, type(guide).read, PROMPTS), [*names, *GENERIC]
-        if (found := self._find(maker, names)) is None:
-            self._keep(maker, names, found := guide.read(names, trainer.strategy.root_device), trainer)
-        guide.texts |= zip(names, found, strict=True)
+        if not self._find(maker, keys := _keys(maker, names)):
+            self._keep(maker, keys, guide.read(names, trainer.strategy.root_device), trainer)
+        guide.texts |= zip(names, self._rows(maker, keys), strict=True)
 
-    def _find(self, maker: str, items: Sequence[Hashable]) -> Tensor | None:
-        keys = _keys(maker, items)
+    def _find(self, maker: str, keys: Tensor) -> bool:
+        """Whether some earlier pass covered all the `keys`. It is then the latest."""
         files = sorted(self.folder.glob(f"guide-{maker}-*.safetensors")) if self.folder else []
         for earlier in chain([self._latest.get(maker)], (_read(file, maker) for file in files)):
             if earlier and torch.isin(keys, earlier["keys"]).all():
                 self._latest[maker] = earlier
-                ordered, rows = earlier["keys"].sort()
-                return earlier["embeddings"][rows[torch.searchsorted(ordered, keys)]]
-        return None
+                return True
+        return False
 
-    def _keep(self, maker: str, items: Sequence[Hashable], embeddings: Tensor, trainer: Trainer) -> None:
-        self._latest[maker] = {"keys": _keys(maker, items), "embeddings": embeddings}
+    def _rows(self, maker: str, keys: Tensor) -> Tensor:
+        ordered, rows = self._latest[maker]["keys"].sort()
+        return self._latest[maker]["embeddings"][rows[torch.searchsorted(ordered, keys)]]
+
+    def _keep(self, maker: str, keys: Tensor, embeddings: Tensor, trainer: Trainer) -> None:
+        self._latest[maker] = {"keys": keys, "embeddings": embeddings}
         if self.folder and trainer.local_rank == 0:
             _write(self.folder, self._latest[maker], maker)
             if self.shared:

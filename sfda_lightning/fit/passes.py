@@ -83,7 +83,7 @@ def renormalised(method: Evaluating) -> Tensor | None:
     if not (norms := internals.layers_with_statistics(method.model)):
         return None
     images, (order, shares) = method.data.training_images[0], _shuffled(method)
-    with _restoring(norms, "track_running_stats"):
+    with restoring(norms, "track_running_stats"):
         for layer in norms:
             layer.track_running_stats = False
         return run(method, (images[rows] for rows in shares), len(shares), norms).logits[order.argsort()]
@@ -99,7 +99,7 @@ def take_statistics(method: Evaluating, norms: Sequence[Any]) -> None:
                 layer.momentum = 1 / count
             yield images[rows]
 
-    with _restoring(norms, "momentum"):
+    with restoring(norms, "momentum"):
         run(method, batches(), len(shares), norms)
     for buffer in (buffer for layer in norms for buffer in (layer.running_mean, layer.running_var)):
         buffer.copy_(method.trainer.strategy.reduce(buffer.clone(), reduce_op="mean"))
@@ -115,10 +115,11 @@ def _shuffled(method: Evaluating) -> tuple[Tensor, list[list[int]]]:
 
 
 @contextmanager
-def _restoring(layers: Sequence[Any], name: str) -> Iterator[None]:
-    before = [getattr(layer, name) for layer in layers]
+def restoring(owners: Sequence[Any], name: str) -> Iterator[None]:
+    """Afterwards, give each of `owners` back its value of the attribute `name`."""
+    before = [getattr(owner, name) for owner in owners]
     try:
         yield
     finally:
-        for layer, value in zip(layers, before, strict=True):
-            setattr(layer, name, value)
+        for owner, value in zip(owners, before, strict=True):
+            setattr(owner, name, value)
